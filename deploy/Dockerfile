@@ -1,5 +1,5 @@
 # The image of the sidecar and the console. Build it from the repository's root: docker build -f deploy/Dockerfile .
-FROM python:3.13.14-slim-trixie AS base
+FROM python:3.15.1-slim-trixie AS base
 
 FROM base AS build
 COPY . /source

@@ -42,7 +42,7 @@ services:
   # Its image has no shell for a health check. Prometheus watches it.
   collector:
     <<: [*service, *after-setup]
-    image: otel/opentelemetry-collector-contrib:0.159.0
+    image: otel/opentelemetry-collector-contrib:0.165.0
     command: [--config=/etc/otelcol-contrib/config.yaml]
     ports:
       - 127.0.0.1:4317:4317

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import sys
 import time
 
+from blockbuster import BlockBuster
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
@@ -14,6 +16,11 @@ from spendbrake import Budget
 
 brake = spendbrake.install(Budget(usd=0.05))
 model = ChatOpenAI(model="gpt-4o", base_url=os.environ["PROVIDER_URL"], api_key="none", stream_usage=True)
+
+# The server no longer looks for calls that block its event loop, so this does. Reading a file does not count.
+for name, function in BlockBuster(scanned_modules=[spendbrake, sys.modules[__name__]]).functions.items():
+    if not name.startswith(("io.", "os.path.", "os.stat", "os.listdir", "threading.Lock")):
+        function.activate()
 
 
 def work() -> str:

@@ -161,7 +161,7 @@ def test_served_agent_pauses_and_resumes_after_the_limit_command(served):
     thread.check_finished(thread.run(command={"resume": True}))
 
 
-def test_the_server_does_catch_blocking_calls(served):
+def test_a_call_that_blocks_the_servers_loop_is_noticed(served):
     thread = Thread(served, "blocking")
     assert [error["error"] for error in thread.run(input=GO)["error"]] == ["BlockingError"]
     assert BLOCKED in thread.log

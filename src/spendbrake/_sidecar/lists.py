@@ -9,7 +9,7 @@ from hashlib import blake2b
 from heapq import nlargest
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -73,10 +73,7 @@ class LastCrossing(Item):
     advice: dict[str, str] = {}
 
 
-T = TypeVar("T", bound=Item)
-
-
-class StoredList(Generic[T]):
+class StoredList[T: Item]:
     """Changes are appended to a log, and filed in the indexed table many at a time, which is several times cheaper."""
 
     def __init__(self, store: Store, name: str, item_type: type[T]) -> None:

@@ -165,6 +165,7 @@ def keep_children_capped(owner: Any, name: str, env_position: int) -> None:
 def keep_variables() -> None:
     """`os.environ` may lose ours, but not the real environment, which `multiprocessing` and `os.system` hand on."""
     kept, unset = capped({}), os.unsetenv
+    clear: Any = getattr(os, "_clearenv", None)  # From Python 3.15, `os.environ.clear()` calls this instead.
 
     def unset_others(name: Any) -> None:
         if value := kept.get(os.fsdecode(name)):
@@ -172,7 +173,14 @@ def keep_variables() -> None:
         else:
             unset(name)
 
+    def clear_others() -> None:
+        clear()
+        for name, value in kept.items():
+            os.putenv(name, value)
+
     put_wrapper(os, "unsetenv", unset_others)
+    if clear:
+        put_wrapper(os, "_clearenv", clear_others)
 
 
 def put_wrapper(owner: Any, name: str, wrapper: Any) -> None:
