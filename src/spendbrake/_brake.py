@@ -10,12 +10,12 @@ from decimal import Decimal
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from spendbrake._adapters import hooks, http, langchain, threads
+from spendbrake._adapters import hooks, http, langchain, threads, workers
 from spendbrake._adapters.http import unseen
 from spendbrake._calls import room
 from spendbrake._calls.caller import Caller, current_caller, new_caller
 from spendbrake._calls.keeper import Keeper
-from spendbrake._calls.meter import Listener, Meter, Policy, installed
+from spendbrake._calls.meter import INSTALL, Listener, Meter, Policy, installed
 from spendbrake._calls.reservation import ManualCall, Reservation
 from spendbrake._calls.run import Run
 from spendbrake._calls.scope import Scope
@@ -113,7 +113,7 @@ class Brake(Controls):
         self._open(settings, labels, policy, on_event, exporter)
 
     @classmethod
-    def _from_settings(cls, settings: Settings, on_event: Listener) -> Self:
+    def _from_settings(cls, settings: Settings, on_event: Listener | None = None) -> Self:
         """For the commands, whose own brakes must not follow all of the user's settings."""
         brake = cls.__new__(cls)
         brake._open(settings, on_event=on_event)
@@ -241,10 +241,11 @@ class Brake(Controls):
             watcher(self)
         return self._meter
 
-    def _install(self, slot: str = "install") -> None:
+    def _install(self, slot: str = INSTALL) -> None:
         """Apply this brake to the whole process, in place of the one that had this slot."""
         meter, earlier = self._meter_in_use, installed.get(slot)
-        if earlier and earlier.settings.budgets not in ((), self.settings.budgets):
+        was_chosen = earlier and earlier.settings.origins.get("budgets") != workers.PARENT
+        if earlier and was_chosen and earlier.settings.budgets not in ((), self.settings.budgets):
             log.warning("install() was called again with other budgets. The earlier ones no longer apply.")
         installed[slot] = meter
 
@@ -290,7 +291,12 @@ def install(*budgets: Budget, **options: Any) -> Brake:
     """Build a `Brake` and attach it to every paid call in this process, in place of any installed before."""
     brake = Brake(*budgets, **options)
     brake._install()
+    workers.hand_on(_install_in_worker)
     return brake
+
+
+def _install_in_worker(settings: Settings) -> None:
+    Brake._from_settings(settings)._install()
 
 
 def _check_scope(thread: object, labels: Mapping[str, object], rule_set: RuleSet) -> None:

@@ -81,7 +81,9 @@ def _handing_over(submit: Function) -> Function:
         # Work that runs in a context of its own, as LangGraph's and `asyncio.to_thread`'s does, has the caller in it.
         work = args and (args[0].func if type(args[0]) is partial else args[0])
         brings_context = type(getattr(work, "__self__", None)) is contextvars.Context
-        if args and not brings_context and open_meters and (caller := current_caller()):
+        # Another interpreter can load neither a caller nor a brake.
+        can_carry = args and not brings_context and not _is_of_interpreters(pool)
+        if can_carry and open_meters and (caller := current_caller()):
             outcome = submit(pool, partial(_as, caller, args[0]), *args[1:], **kwargs)
             if isinstance(outcome, Future):
                 outcome._spendbrake_has_payer = True  # type: ignore[attr-defined]
@@ -89,6 +91,11 @@ def _handing_over(submit: Function) -> Function:
         return submit(pool, *args, **kwargs)
 
     return submit_for_caller
+
+
+def _is_of_interpreters(pool: object) -> bool:
+    module = sys.modules.get("concurrent.futures.interpreter")  # from Python 3.14
+    return module is not None and isinstance(pool, module.InterpreterPoolExecutor)
 
 
 def _following_up(add_callback: Function) -> Function:

@@ -6,12 +6,12 @@ import atexit
 import logging
 import math
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import util
 
 from spendbrake._calls import hold as holds
 from spendbrake._calls.hold import Hold
@@ -71,7 +71,6 @@ class Keeper:
         stop = threading.Event()
         if self._running.setdefault(os.getpid(), stop) is stop:
             _started.add(self)
-            _close_at_worker_exit()
             threading.Thread(target=self._loop, args=(stop,), name="spendbrake-keeper", daemon=True).start()
             if self._destination:
                 ledger = self._recorder.ledger
@@ -210,7 +209,6 @@ def read_ahead_if_abandoned(hold: Hold) -> None:
 
 
 _started: set[Keeper] = set()
-_workers_seen: set[int] = set()
 
 
 @atexit.register
@@ -221,19 +219,19 @@ def _close_all() -> None:
     for thread in threads:
         try:
             thread.start()
-        except RuntimeError:  # Python 3.12 starts no thread at exit.
+        except RuntimeError:  # It is too late in the exit to start a thread.
             thread.run()
     last()
     for thread in filter(threading.Thread.is_alive, threads):
         thread.join()
 
 
-def _close_at_worker_exit() -> None:
-    """A `multiprocessing` child runs its own finalizers and no `atexit` function."""
-    util = sys.modules.get("multiprocessing.util")
-    if util is not None and os.getpid() not in _workers_seen:
-        _workers_seen.add(os.getpid())
-        util.Finalize(None, _close_all, exitpriority=0)
+def _at_worker_exit(work: Callable[[], None]) -> None:
+    util.Finalize(None, work, exitpriority=0)
+
+
+# A forked `multiprocessing` worker forgets its parent's `atexit` functions, and its finalizers too.
+util.register_after_fork(_close_all, _at_worker_exit)
 
 
 def _after_fork() -> None:

@@ -105,6 +105,7 @@ class Meter:
 
 # The meters that apply to every call in the process, each under the name of what put it there.
 installed: dict[str, Meter] = {}
+INSTALL = "install"
 STAND_IN = "stand-in"  # the name of one that applies only where none of the program's own does
 open_meters: WeakSet[Meter] = WeakSet()
 with_request_prices: WeakSet[Meter] = WeakSet()

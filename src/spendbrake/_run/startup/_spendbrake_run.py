@@ -46,6 +46,7 @@ importing: set[int] = set()  # the threads that are in the middle of a needed mo
 tripped: set[int] = set()  # those of them that have called a tripwire meanwhile
 prepared: dict[str, Any] = {}
 failure: Exception | None = None
+is_watching = False
 
 
 def watch_imports() -> None:
@@ -202,7 +203,12 @@ def capped(given: Any) -> Any:
     return given if environment == wanted else environment
 
 
-if len(inherited) == 2:
+def watch() -> None:
+    """Python may come here twice, by the installed package and by PYTHONPATH. Outside `run` it does nothing."""
+    global is_watching
+    if is_watching or len(inherited) < 2:
+        return
+    is_watching = True
     watch_imports()
     if hasattr(os, "unsetenv"):  # Python 3.8 on Windows has none.
         keep_variables()

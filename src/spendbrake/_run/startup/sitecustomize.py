@@ -4,7 +4,7 @@ import os
 import sys
 
 if sys.version_info >= (3, 8):  # noqa: UP036 - the command may start any Python, and older ones cannot run LangChain
-    __import__("_spendbrake_run")
+    __import__("_spendbrake_run").watch()
 
 
 def _run_the_shadowed_sitecustomize() -> None:
