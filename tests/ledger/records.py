@@ -62,9 +62,9 @@ def prune_all(ledger):
 
 def fork(work, *args):
     process = forking.Process(target=work, args=args)
-    gc.freeze()  # Or the child's collector would copy all of this process's memory.
+    gc.disable()  # Or the child's collector would copy all of this process's memory.
     process.start()
-    gc.unfreeze()
+    gc.enable()
     return process
 
 
