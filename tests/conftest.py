@@ -7,10 +7,13 @@ from pathlib import Path
 import certifi
 import pytest
 
+from tests.support.programs import STARTUP
+
 # The tests start hundreds of processes, each of which would otherwise compile LangChain and the SDKs again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
-gc.set_threshold(20_000)  # Collections during the import of LangChain and the SDKs find nothing to free.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+gc.set_threshold(100_000)  # Collections during the import of LangChain and the SDKs find nothing to free.
 
 
 def pytest_xdist_auto_num_workers(config):

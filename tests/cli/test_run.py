@@ -21,7 +21,7 @@ from tests.support.sidecar import SidecarProcess
 
 PYTHON = sys.executable
 SPENDBRAKE = [PYTHON, "-m", "spendbrake"]
-# A third of these short programs' time would go on collecting garbage, while they import and as they end.
+# For programs whose PYTHONPATH is not the tests' own, and so lacks `STARTUP`.
 QUICKLY = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"
 
 AGENT = """
@@ -89,7 +89,7 @@ except Exception:
 
 def runaway(setup="", in_tool=""):
     """A program that ends well whatever stops its agent."""
-    return [PYTHON, "-c", QUICKLY + RUNAWAY.format(setup=setup, in_tool=in_tool)]
+    return [PYTHON, "-c", RUNAWAY.format(setup=setup, in_tool=in_tool)]
 
 
 def halts():
@@ -121,7 +121,7 @@ def test_grandchildren_share_one_cap(spawn):
 @pytest.mark.promise(number=5)
 @pytest.mark.parametrize("how", ["install", "Brake"])
 def test_program_with_its_own_brake_is_capped_at_its_own_prices_and_counted_once(spawn, how):
-    result = spawn("run", "--max-cost", "0.05", "--", PYTHON, "-c", QUICKLY + OWN_BRAKE.format(how=how))
+    result = spawn("run", "--max-cost", "0.05", "--", PYTHON, "-c", OWN_BRAKE.format(how=how))
     assert result.returncode == 3
     assert Decimal("0.03") < total("--ledger", "sqlite:///own.db") <= Decimal("0.05")
     assert total() == 0
@@ -154,7 +154,7 @@ def test_halt_by_the_cap_is_recorded_although_the_process_ends_abruptly(spawn):
         "try: ScriptedModel().invoke('hi', {'configurable': {'thread_id': 't1'}})\n"
         "finally: os._exit(0)"
     )
-    assert spawn("run", "--max-model-calls", "0", "--", PYTHON, "-c", QUICKLY + program).returncode == 3
+    assert spawn("run", "--max-model-calls", "0", "--", PYTHON, "-c", program).returncode == 3
     assert halts() == [("spendbrake run", "0")]
 
 
@@ -179,7 +179,7 @@ try:
 except spendbrake.BudgetExceeded as halt:
     print(halt.budget)
 """
-    result = spawn("run", "--max-cost", "9", "--", PYTHON, "-c", QUICKLY + program)
+    result = spawn("run", "--max-cost", "9", "--", PYTHON, "-c", program)
     assert (result.returncode, result.stdout) == (0, "scope\n")
 
 
@@ -225,7 +225,7 @@ def test_program_with_no_langchain_is_capped_from_its_first_call_and_never_impor
     provider.reply_tokens = 16_000
     if client == "boto3":
         provider.rates, provider.aws_secret = (Decimal(3), Decimal(15)), "secret"
-    words = [PYTHON, "-c", QUICKLY + WITHOUT_LANGCHAIN, provider.origin, client]
+    words = [PYTHON, "-c", WITHOUT_LANGCHAIN, provider.origin, client]
     result = spawn("run", "--max-cost", "0.05", "--", *words, env={"AWS_EC2_METADATA_DISABLED": "true"})
     assert (result.returncode, result.stdout) == (3, "False\n")
     assert Decimal("0.04") < total() == provider.usd <= Decimal("0.05")
@@ -317,13 +317,13 @@ def test_limit_of_zero_stops_a_capped_command(spawn):
 
 
 def test_nested_run_cannot_lift_the_cap_around_it(spawn):
-    inner = [*SPENDBRAKE, "run", "--max-model-calls", "5", "--", PYTHON, "-c", QUICKLY + CALLS]
+    inner = [*SPENDBRAKE, "run", "--max-model-calls", "5", "--", PYTHON, "-c", CALLS]
     result = spawn("run", "--max-model-calls", "2", "--", *inner)
     assert (result.returncode, result.stdout.split()) == (3, ["1", "2"])
 
 
 def test_budget_in_the_settings_halts_the_command_too(spawn):
-    result = spawn("run", "--", PYTHON, "-c", QUICKLY + CALLS, env={"SPENDBRAKE_BUDGET_MODEL_CALLS": "1"})
+    result = spawn("run", "--", PYTHON, "-c", CALLS, env={"SPENDBRAKE_BUDGET_MODEL_CALLS": "1"})
     assert (result.returncode, result.stdout.split()) == (3, ["1"])
 
 
@@ -405,7 +405,7 @@ def test_http_client_that_has_moved_ends_the_process(spawn):
 
 def test_process_that_outlives_the_command_does_not_get_a_new_cap(spawn):
     saved = spawn("run", "--max-cost", "1", "--", PYTHON, "-c", "import os, json; print(json.dumps(dict(os.environ)))")
-    late = subprocess.run([PYTHON, "-c", QUICKLY + CALLS], env=json.loads(saved.stdout), capture_output=True, text=True)
+    late = subprocess.run([PYTHON, "-c", CALLS], env=json.loads(saved.stdout), capture_output=True, text=True)
     assert (late.returncode, late.stdout) == (2, "")
     assert "has ended" in late.stderr
 

@@ -13,7 +13,7 @@ import urllib3
 
 from tests.manual.pages import fences
 from tests.manual.servers import serving
-from tests.support.programs import ROOT, program
+from tests.support.programs import ROOT, STARTUP, program
 from tests.support.provider import Provider
 
 
@@ -28,6 +28,7 @@ def following(name, files, command, home):
     with Provider(reply_tokens=12_000) as provider:
         environment = {
             "PATH": os.environ["PATH"],
+            "PYTHONPATH": STARTUP,
             "HOME": str(home),
             "LANGGRAPH_CLI_NO_ANALYTICS": "1",
             "LANGGRAPH_NO_VERSION_CHECK": "true",

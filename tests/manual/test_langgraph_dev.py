@@ -15,7 +15,7 @@ import pytest
 from langgraph_sdk import get_sync_client
 
 from tests.manual.servers import serving
-from tests.support.programs import program, wait_until
+from tests.support.programs import STARTUP, program, wait_until
 from tests.support.provider import Provider
 from tests.support.sidecar import SidecarProcess
 
@@ -40,6 +40,7 @@ def served(tmp_path_factory):
     with Provider(turns=TURNS) as provider, SidecarProcess(home / "sidecar") as sidecar:
         environment = {
             "PATH": os.environ["PATH"],
+            "PYTHONPATH": STARTUP,
             "HOME": str(home),
             "LANGGRAPH_CLI_NO_ANALYTICS": "1",
             "LANGGRAPH_NO_VERSION_CHECK": "true",

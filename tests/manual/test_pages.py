@@ -14,7 +14,7 @@ import pytest
 import spendbrake
 import spendbrake.testing
 from tests.manual.pages import fences, tokens
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, STARTUP
 from tests.support.provider import Provider
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples/README.md"])
@@ -29,7 +29,8 @@ def run_page(page, folder):
     for fence in fences(page, "toml"):
         (folder / "spendbrake.toml").write_text(fence.content)
     with Provider(turns=2) as provider:
-        environment = {"PYTHONPATH": str(ROOT), "OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": "none"}
+        path = os.pathsep.join([str(ROOT), STARTUP])
+        environment = {"PYTHONPATH": path, "OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": "none"}
         command = [sys.executable, "-m", "tests.manual.pages", page, str(provider.port)]
         return subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
 

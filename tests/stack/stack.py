@@ -17,7 +17,7 @@ from pathlib import Path
 import urllib3
 import yaml
 
-from tests.support.programs import ROOT, free_port, program, wait_until
+from tests.support.programs import ROOT, STARTUP, free_port, program, wait_until
 from tests.support.sidecar import Metrics
 
 DEPLOY = ROOT / "deploy"
@@ -135,7 +135,7 @@ class Stack:
             environment["SPENDBRAKE_UI_PORT"] = port
         elif name == "sidecar":
             environment["SPENDBRAKE_SIDECAR_PORT"] = port
-        return command, {**environment, "XDG_STATE_HOME": str(self.folder / "state")}
+        return command, {**environment, "PYTHONPATH": STARTUP, "XDG_STATE_HOME": str(self.folder / "state")}
 
     def _mount(self, name):
         """Makes the service's volumes and files. Returns where each path of its container is."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+STARTUP = str(ROOT / "tests/support/startup")  # On PYTHONPATH, it makes a Python start and end sooner.
 
 
 def program(name):

@@ -1,5 +1,6 @@
 """The part of `spendbrake doctor` that makes a call through each installed client."""
 
+import os
 from pathlib import Path
 
 from spendbrake._cli.doctor_clients import check_clients
@@ -20,7 +21,7 @@ class Groq:
 def test_doctor_tells_the_clients_that_are_metered_from_those_that_are_not(monkeypatch, tmp_path):
     Path("groq.py").write_text(GROQ_OVER_URLLIB)
     Path("ollama.py").write_text("raise ImportError('it is broken')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("SPENDBRAKE_BUDGET_MODEL_CALLS", "0")  # The user's settings do not apply to it.
     (_, well, metered), *problems = check_clients()
     assert well
