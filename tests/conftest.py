@@ -15,10 +15,24 @@ sys.dont_write_bytecode = False
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 gc.set_threshold(100_000)  # Collections during the import of LangChain and the SDKs find nothing to free.
 
+# The parts that take longest or wait most start first, so that the run does not end on one core.
+FIRST = ("ledger", "cli", "stack", "console", "manual", "wire", "simulation", "brake")
+# One worker runs each file, and each of these groups, so that servers start and SDKs load only once.
+GROUPS = {"ledger": "ledgers", "pricing": "SDKs", "test_clients.py": "SDKs", "test_real_clients.py": "SDKs"}
+
 
 def pytest_xdist_auto_num_workers(config):
     """Tests often wait for a server, so there are workers to spare. Those that are named run in this process."""
     return min(os.cpu_count() + 2, 8) if config.args_source is config.ArgsSource.TESTPATHS else 0
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    ranks = {folder: rank for rank, folder in enumerate(FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(FIRST)))
+    for item in items:
+        group = GROUPS.get(item.path.parent.name) or GROUPS.get(item.path.name) or str(item.path)
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_collection_finish():

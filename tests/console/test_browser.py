@@ -20,8 +20,6 @@ from tests.console.shop import RUNAWAY, ask, open_shop, report
 from tests.support.commands import command
 from tests.support.console import chromium, console_on, tab
 
-pytestmark = pytest.mark.xdist_group("browser")
-
 HOSTILE = "<img src=x onerror=alert(1)>\"'&#/?%{x}{{7*7}}\n\u202e线"
 
 

@@ -75,7 +75,7 @@ def test_paused_agent_resumes_and_does_each_step_once():
 
 
 def test_a_users_own_tests_pass():
-    assert "3 passed" in python("-m", "pytest", "-p", "no:cacheprovider", EXAMPLES / "test_my_agent.py").stdout
+    assert "3 passed" in python("-m", "pytest", "-n0", "-p", "no:cacheprovider", EXAMPLES / "test_my_agent.py").stdout
 
 
 def test_tenant_is_halted_in_its_stream_then_refused_and_cannot_pass_the_bill_on(tmp_path):

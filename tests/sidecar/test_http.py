@@ -20,8 +20,6 @@ from tests.support.sidecar import SidecarProcess
 from tests.telemetry.receivers import spans_of
 from tests.telemetry.rows import TRACE_ID, call, crossing, limit, row
 
-pytestmark = pytest.mark.xdist_group("sidecar")
-
 AS_PROTOBUF = {"content-type": "application/x-protobuf"}
 AS_JSON = {"content-type": "application/json; charset=utf-8"}
 _services = itertools.count()

@@ -17,8 +17,6 @@ from tests.stack.stack import Stack
 from tests.stack.story import ODD_THREAD, STORM, tell
 from tests.support.programs import wait_until
 
-pytestmark = pytest.mark.xdist_group("story")
-
 QUERIES = {name: (panel, target) for name, panel, target in boards.queries()}
 
 
