@@ -4,6 +4,7 @@ A page's `python` blocks run in order, as one module. A `text output` block is w
 """
 
 import io
+import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -59,7 +60,9 @@ def confine(port):
 def run(page, port):
     refused = confine(port)
     is_a_whole_program = page.parent.name == "how-to"
-    names, printed = {"__name__": "__main__", **({} if is_a_whole_program else readers_names())}, ""
+    code = "".join(fence.content for fence in fences(page, "python"))
+    borrows = not is_a_whole_program and re.search(r"\b(create_agent|model|tools|saver|prompt)\b", code)
+    names, printed = {"__name__": "__main__", **(readers_names() if borrows else {})}, ""
     for fence in fences(page, "python", "text output"):
         line = fence.map[0] + 1
         if fence.info == "python":
