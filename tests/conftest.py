@@ -39,6 +39,14 @@ def pytest_collection_finish():
     gc.freeze()  # Tests that collect garbage would otherwise walk every imported module each time.
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_afterwards():
+    """The same for what a file's tests import, and for the schemas that SDKs build on first use."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def one_certificate(tmp_path_factory):
     """To trust in place of the usual bundle, which each new client would spend 20 to 60 ms on reading."""
