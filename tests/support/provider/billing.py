@@ -79,7 +79,10 @@ class Provider:
         from langchain_openai import ChatOpenAI
 
         options = {"max_retries": 0, "stream_usage": True, **options}
-        return ChatOpenAI(model=model, base_url=self.url, api_key=options.pop("api_key", "none"), **options)
+        chat = ChatOpenAI(model=model, base_url=self.url, api_key=options.pop("api_key", "none"), **options)
+        # LangChain caches this on the first call, and can raise if two threads make that call together.
+        getattr(chat, "_serialized", None)
+        return chat
 
     def answer(self, request, ask):
         """Bill a request and return its reply, or raise the refusal."""
