@@ -7,7 +7,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from itertools import count
 
 import pytest
@@ -219,7 +218,7 @@ def test_an_interrupt_at_any_bytecode_leaks_no_lock_and_no_transaction(path, wor
 def test_a_connection_that_cannot_even_roll_back_blocks_no_later_call(path, monkeypatch):
     """Tools that forbid blocking calls on an event loop make each of its methods raise."""
 
-    class Forbidden(sqlite3.Connection):
+    class Forbidden(sqlite.Connection):
         def rollback(self):
             raise BlockingIOError
 
@@ -228,7 +227,7 @@ def test_a_connection_that_cannot_even_roll_back_blocks_no_later_call(path, monk
                 raise BlockingIOError
             return super().execute(sql, *values)
 
-    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Forbidden))
+    monkeypatch.setattr(sqlite, "Connection", Forbidden)
     ledger, forbid = open_ledger(f"sqlite:///{path}", "s"), threading.Event()
     forbid.set()
     with pytest.raises(BlockingIOError):
@@ -253,6 +252,18 @@ other.rollback()
 assert all(greenlet.get() for greenlet in waiting)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_exit_handler_can_still_settle_and_nothing_is_left_unclosed(sqlite_url):
+    code = f"""
+import atexit
+atexit.register(lambda: (hold.settle(0.25), print(brake.status(thread="t")[0].spent)))
+import spendbrake
+brake = spendbrake.install(spendbrake.Budget(usd=5), ledger={sqlite_url!r})
+hold = brake.reserve(usd=1, thread="t").__enter__()
+"""
+    result = subprocess.run([sys.executable, "-W", "default", "-c", code], capture_output=True, text=True)
+    assert (float(result.stdout), result.stderr) == (0.25, "")
 
 
 def test_the_views_give_calls_and_daily_totals_in_plain_sql(path):

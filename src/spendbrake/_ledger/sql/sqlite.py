@@ -16,7 +16,7 @@ from typing import Any
 from spendbrake._errors import LedgerError
 from spendbrake._ledger.sql import dialect, sqlite_format
 from spendbrake._ledger.sql.database import Database, Rows, Statement, Values, placeholders
-from spendbrake._ledger.sql.sqlite_connection import Shared
+from spendbrake._ledger.sql.sqlite_connection import Connection, Shared
 from spendbrake._ledger.sql.sqlite_dialect import translate
 
 TIMEOUT_SECONDS = 5.0
@@ -193,7 +193,7 @@ class Sqlite(Database):
 
 
 def _connection(name: str) -> sqlite3.Connection:
-    return sqlite3.connect(name, timeout=0, isolation_level=None, check_same_thread=False)
+    return sqlite3.connect(name, timeout=0, isolation_level=None, check_same_thread=False, factory=Connection)
 
 
 def _fetch(connection: sqlite3.Connection, query: Statement) -> Rows:

@@ -7,12 +7,20 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from spendbrake._errors import LedgerError
 
 _everyone: list[weakref.ref[Shared]] = []
 _forking = threading.local()
+
+
+class Connection(sqlite3.Connection):
+    def __del__(self) -> None:
+        """It cannot be closed sooner, since the application's own exit handlers may still settle."""
+        with suppress(sqlite3.ProgrammingError):  # It never opened.
+            self.close()
 
 
 class Shared:
@@ -49,16 +57,13 @@ class Shared:
                 self._close()
 
     def _open(self) -> sqlite3.Connection:
-        connection = self._connect()
-        self._disconnect: weakref.finalize[[], Shared] = weakref.finalize(self, connection.close)
-        self._disconnect.atexit = False  # The application's own exit handlers may still settle.
-        self._connection = connection
+        self._connection = connection = self._connect()
         return connection
 
     def _close(self) -> None:
         if self._closes and self._connection:
-            self._connection = None
-            self._disconnect()
+            connection, self._connection = self._connection, None
+            connection.close()
 
     def _let_go(self) -> None:
         if self._lock._is_owned():
