@@ -385,7 +385,7 @@ def test_langchain_or_an_sdk_where_spendbrake_is_missing_fails_with_the_fix(spaw
     program = f"try:\n    import {module}\nexcept BaseException:\n    pass\nprint('uncapped')"
     result = spawn("run", "--max-cost", "1", "--", "bare/bin/python", "-c", program)
     assert (result.returncode, result.stdout) == (2, "")
-    assert "-m pip install spendbrake" in result.stderr
+    assert "bare/bin/python -m pip install ." in result.stderr
 
 
 def test_any_other_program_where_spendbrake_is_missing_goes_on_and_is_named(spawn, provider):

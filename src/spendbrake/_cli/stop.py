@@ -53,4 +53,5 @@ def stop(
     standing = list(map(describe_stop, stops(chosen)))
     if standing and not chosen.enforces:
         typer.echo(ONLY_METERED, err=True)
-    print_facts(chosen, (("Stopped", each) for each in standing or ["nothing"]))
+    cleared = [("Cleared", f"the stop on {display_name(labels)}")] if clear else []
+    print_facts(chosen, [*cleared, *(("Stopped", each) for each in standing or ["nothing"])])

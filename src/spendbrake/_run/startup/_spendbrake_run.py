@@ -126,7 +126,7 @@ def attach(spender: str | None) -> None:
 
 def explain(error: Exception) -> str:
     if isinstance(error, ImportError) and (error.name or "").startswith("spendbrake"):
-        return f"{error}. Install spendbrake in that environment: {sys.executable} -m pip install spendbrake"
+        return f"{error}. To install it there, run this in a clone of spendbrake: {sys.executable} -m pip install ."
     return str(error)
 
 
