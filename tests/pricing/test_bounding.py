@@ -245,3 +245,24 @@ def test_an_upload_holds_room_for_each_image_that_it_asks_for(server, install):
     server.answer = note_what_is_held
     server.sdk().images.edit(model="gpt-image-1.5", prompt=PROMPT, image=("tide.png", b"\x89PNG"), n=3)
     assert 3 * 8000 < held[0] < 4 * 8000
+
+
+@pytest.mark.parametrize("client", ["openai", "requests", "json"])
+@pytest.mark.parametrize(("pictures", "fidelity", "billed"), [(16, "low", 16 * 1500), (2, "high", 2 * 7000)])
+def test_an_edit_holds_room_for_each_picture_that_it_sends(server, install, client, pictures, fidelity, billed):
+    brake, held = install(Budget(tokens=10**6, per="service")), []
+
+    def note_what_is_held(_request):
+        held.append(brake.status()[0].held)
+        return {"created": 0, "data": [], "usage": written(9)}
+
+    server.answer = note_what_is_held
+    url, files = f"{server.url}/v1/images/edits", [("tide.png", b"\x89PNG")] * pictures
+    fields = {"model": "gpt-image-1.5", "prompt": PROMPT, "quality": "low", "input_fidelity": fidelity}
+    if client == "openai":
+        server.sdk().images.edit(image=files, **fields)
+    elif client == "requests":
+        requests.post(url, data=fields, files=[("image[]", file) for file in files])
+    else:
+        requests.post(url, json={**fields, "images": [{"file_id": "file-1"}] * pictures})
+    assert billed + 1000 < held[0] < 4 * billed

@@ -6,5 +6,6 @@ Nothing here knows an HTTP client or LangChain. `routes.py` lists every route, a
 from spendbrake._protocols.base import PaidRequest, ReceivedReply, WireReply
 from spendbrake._protocols.priced_urls import priced_request
 from spendbrake._protocols.routes import describe, job_in, may_be_paid
+from spendbrake._protocols.values import Form
 
-__all__ = ["PaidRequest", "ReceivedReply", "WireReply", "describe", "job_in", "may_be_paid", "priced_request"]
+__all__ = ["Form", "PaidRequest", "ReceivedReply", "WireReply", "describe", "job_in", "may_be_paid", "priced_request"]

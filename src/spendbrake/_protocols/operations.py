@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Callable, Mapping
 
+from msgspec import Raw
+
 from spendbrake._estimate import Prompt
 from spendbrake._pricing import Request, Usage
 from spendbrake._protocols.base import PaidRequest, WireReply
@@ -26,6 +28,7 @@ _INPUTS = frozenset(
 _SIZED_BY_PROMPT = ("embeddings", "rerank", "decision")
 # Allowances for one image, by its quality. At its largest size, gpt-image-1 writes 408, 1,584 and 6,240 tokens.
 _IMAGE_TOKENS, _BEST_IMAGE_TOKENS = {"low": 1000, "medium": 3000}, 8000
+_PICTURE = Raw(b'{"type": "image"}')  # of unknown size
 _DECISION_TOKENS = 1000  # an allowance
 # OpenAI puts gpt-4o-mini-tts at $0.015 a minute, or 1,250 tokens, and a minute of speech is about 850 characters.
 _SPEECH_TOKENS_PER_CHARACTER = 1.5
@@ -102,6 +105,7 @@ class Operation(JsonRequest):
             images = body.get("n")  # A form gives it as text.
             request.choices = positive(int(images) if text(images).isdecimal() else images) or 1
             request.media = frozenset({"input_image", "output_image"})
+            inputs += _pictures_to_edit(body)
         elif request.operation == "speech":
             request.units = {"character": len(text(body.get("input")))}
             if request.model.startswith("gpt-"):
@@ -116,6 +120,12 @@ class Operation(JsonRequest):
         if self.request.operation == "speech" and not re.search("json|event-stream", headers.get("content-type") or ""):
             return Speech(self.request)
         return super().reader(headers, asked_for_usage)
+
+
+def _pictures_to_edit(body: Body) -> list[Raw]:
+    """At high fidelity a picture takes up to 6,240 tokens more, so it counts as two."""
+    number = len(body.items("images")) + len(body.items("files"))
+    return [_PICTURE] * number * (2 if body.get("input_fidelity") == "high" else 1)
 
 
 def in_openai_style(operation: str, *needs: str, provider: str = "") -> Describer:

@@ -14,7 +14,7 @@ from spendbrake._protocols.base import PaidRequest
 from spendbrake._protocols.json_request import Body, Target, encode, target_of
 from spendbrake._protocols.operations import Describer, at_google, in_openai_style, ollama_embeddings
 from spendbrake._protocols.searches import Search, is_search
-from spendbrake._protocols.values import Json
+from spendbrake._protocols.values import Form, Json
 
 _OPENAI = r"(/deployments/(?P<deployment>[^/]+))?/"
 # A gateway's name for a model may have slashes, so it starts at the last of these words.
@@ -91,10 +91,10 @@ def may_be_paid(method: str, host: str, path: str) -> bool:
     return (method == "POST" and _route(path) is not None) or is_search(method, host, path)
 
 
-def describe(method: str, url: str, headers: Json, body: bytes | None, form: Json | None = None) -> PaidRequest | None:
+def describe(method: str, url: str, headers: Json, body: bytes | None, form: Form = ()) -> PaidRequest | None:
     """None where the body shows that it is no paid call, or is so malformed that the host will refuse it.
 
-    `body` is None for an upload, and `form` then has the fields that are not files, where those can be seen.
+    `body` is None for an upload, and `form` then has its fields, where those can be seen.
     """
     target = target_of(url)
     if is_search(method, target.host, target.path):
@@ -102,7 +102,7 @@ def describe(method: str, url: str, headers: Json, body: bytes | None, form: Jso
     if method != "POST" or (route := _route_to(target)) is None:
         return None
     describer, named_target, takes_forms = route
-    parsed = _parsed(body) or (Body(encode(form or {})) if takes_forms else None)
+    parsed = _parsed(body) or (_form_as_body(form) if takes_forms else None)
     if parsed:
         return describer(named_target, headers, parsed)
     if body is None and (_UNMISTAKABLE.search(target.path) or headers.get("anthropic-version")):
@@ -129,6 +129,11 @@ def _route(path: str) -> tuple[Describer, dict[str, str], bool] | None:
         if found := re.search(pattern, path):
             return describer, found.groupdict(""), takes_forms
     return None
+
+
+def _form_as_body(form: Form) -> Body:
+    texts = {name: value for name, value in form if isinstance(value, str)}
+    return Body(encode(texts | {"files": [name for name, value in form if not isinstance(value, str)]}))
 
 
 def _parsed(body: bytes | None) -> Body | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from spendbrake._pricing import Terms
 
 Json = Mapping[str, Any]
+Form = Sequence[tuple[str, object]]  # The fields of an upload, in which whatever is not a `str` is a file.
 NOTHING: Json = {}
 _STANDARD_TIERS = frozenset({"auto", "default", "standard", "standard_only", "on_demand", "unspecified"})
 

@@ -305,7 +305,7 @@ def _has_a_price(host: str, port: int | None, path: str) -> bool:
 
 def _described(transport: Transport, caller: Caller) -> PaidRequest | None:
     try:
-        form = transport.form if transport.body is None else None
+        form = transport.form if transport.body is None else ()
         paid = describe(transport.method, transport.url, transport.headers, transport.body, form)
     except Exception as error:
         host = urlsplit(transport.url).hostname or ""

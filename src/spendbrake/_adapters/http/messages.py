@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from spendbrake._adapters.http import sigv4
 from spendbrake._adapters.http.transport import Transport
+from spendbrake._protocols import Form
 
 Pairs = list[tuple[str, str]]
 
@@ -19,6 +20,7 @@ _FRAMING = ("content-length", "transfer-encoding")
 _OF_ONE_REQUEST = ("accept", "content-type", "idempotency-key")
 _JSON = [("Accept", "application/json"), ("Content-Type", "application/json")]
 _FORM_FIELD = re.compile(rb'form-data; name="([^"]+)"\r\n\r\n(.{0,1000}?)\r\n--', re.DOTALL)
+_FILE = re.compile(rb'form-data; name="([^"]+)"; filename')
 _MOCKS = ("vcr", "respx", "pytest_socket", "pytest_httpx")
 
 
@@ -56,11 +58,9 @@ class ClientTransport(Transport):
         """Whether the client raises this only before it has sent a request."""
 
     @property
-    def form(self) -> Mapping[str, str] | None:
-        """The fields of an upload that are not files."""
-        if not self._is_form:
-            return None
-        return dict(decoded(_FORM_FIELD.findall(self._bytes or b"")))
+    def form(self) -> Form:
+        data = (self._is_form and self._bytes) or b""
+        return [*decoded(_FORM_FIELD.findall(data)), *((name.decode("latin-1"), None) for name in _FILE.findall(data))]
 
     def send(self, body: bytes | None = None) -> Any:
         return self.transmit(None if body is None else self._change(self.method, self.url, self._pairs, body, None))

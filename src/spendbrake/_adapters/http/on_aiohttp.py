@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from types import ModuleType
@@ -15,6 +15,7 @@ from spendbrake._adapters.http.messages import ChangedRequest, ClientTransport, 
 from spendbrake._adapters.http.transport import Response
 from spendbrake._adapters.http.unseen import in_hooked_client, notice
 from spendbrake._io import ASYNC
+from spendbrake._protocols import Form
 
 
 def patch(aiohttp: ModuleType) -> None:
@@ -85,10 +86,10 @@ class _Transport(ClientTransport):
         self._expects_compression = not (session.auto_decompress if wanted is None else wanted)
 
     @property
-    def form(self) -> Mapping[str, str] | None:
+    def form(self) -> Form:
         if not isinstance(data := self._options.get("data"), self._aiohttp.FormData):
             return super().form
-        return {named["name"]: value for named, _, value in data._fields if isinstance(value, str)}
+        return [(named["name"], value) for named, _, value in data._fields]
 
     async def transmit(self, changed: ChangedRequest | None) -> Any:
         method, url, options = self.method, self._url, self._options

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, partial
 from types import ModuleType
@@ -24,6 +24,7 @@ from spendbrake._adapters.http.transport import Response
 from spendbrake._adapters.http.trio_bridge import exchange_under_trio
 from spendbrake._adapters.http.unseen import in_hooked_client
 from spendbrake._io import ASYNC, BLOCKING, complete, running_loop
+from spendbrake._protocols import Form
 
 _IN_PROCESS = {"ASGITransport", "WSGITransport", "_TestClientTransport"}  # The last is Starlette's.
 _CLOSED = "The response was closed before its end."
@@ -88,10 +89,10 @@ class _Transport(ClientTransport):
         self._send = send
 
     @property
-    def form(self) -> Mapping[str, str] | None:
+    def form(self) -> Form:
         if (fields := getattr(self.request.stream, "fields", None)) is None:
             return super().form
-        return {field.name: field.value for field in fields if isinstance(getattr(field, "value", None), str)}
+        return [(field.name, getattr(field, "value", None)) for field in fields]
 
     def transmit(self, changed: ChangedRequest | None) -> Any:
         return _Response(self, self._send(self._build(changed)))

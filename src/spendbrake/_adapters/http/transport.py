@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from spendbrake._protocols import Form
+
 
 class Response(ABC):
     """A response whose headers have arrived, and whose body has not been read."""
@@ -45,9 +47,9 @@ class Transport(ABC):
     can_change = True  # False where it carries a signature that we cannot make again
 
     @property
-    def form(self) -> Mapping[str, str] | None:
-        """The text fields of a multipart upload."""
-        return None
+    def form(self) -> Form:
+        """The fields of a multipart upload."""
+        return []
 
     @abstractmethod
     def send(self, body: bytes | None = None) -> Any:
