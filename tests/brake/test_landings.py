@@ -10,7 +10,9 @@ from decimal import Decimal
 import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware, wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
+from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -258,3 +260,32 @@ def test_a_call_that_fits_neither_its_scope_nor_its_thread_ends_only_the_scope(i
             model.invoke("the " * 50_000)
         model.invoke("Report.")
     assert (halt.value.budget, provider.calls) == ("scope", 1)
+
+
+@pytest.mark.parametrize("is_ours_first", [True, False])
+@pytest.mark.parametrize("other", ["retry", "fallback", "apology", "its own fallback"])
+def test_the_cheaper_model_takes_over_beside_middleware_that_handles_errors(other, is_ours_first, install, provider):
+    @wrap_model_call
+    def apologize(request, handler):
+        try:
+            return handler(request)
+        except Exception:
+            return AIMessage("Sorry.")
+
+    @wrap_model_call
+    def fall_back(request, handler):
+        try:
+            return handler(request)
+        except Exception:
+            return handler(request.override(model=provider.model("gpt-4o-mini")))
+
+    others = {
+        "retry": ModelRetryMiddleware(initial_delay=60),
+        "fallback": ModelFallbackMiddleware(provider.model()),
+        "apology": apologize,
+        "its own fallback": fall_back,
+    }
+    both = [install(Budget(usd=0.02)).middleware(cheaper_model=provider.model("gpt-4o-mini")), others[other]]
+    chat = create_agent(provider.model(), middleware=both if is_ours_first else both[::-1])
+    chat.invoke({"messages": [("user", "the " * 12_000)]}, on())
+    assert [request["model"] for request in provider.requests] == ["gpt-4o-mini"]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 from msgspec.structs import replace
@@ -21,8 +21,7 @@ from spendbrake._rules.budget import from_count
 from spendbrake._rules.coverage import Clause
 from spendbrake._rules.rules import SCOPE
 
-# For code that would swallow a refusal, and raise some other error in its place.
-noted_refusals: ContextVar[list[Exception] | None] = ContextVar("spendbrake_refusals", default=None)
+_noted: ContextVar[list[Exception] | None] = ContextVar("spendbrake_refusals", default=None)
 
 # Told of every refusal, though a retry loop is one halt. They must not block.
 refusal_watchers: list[Callable[[Exception], None]] = []
@@ -86,13 +85,26 @@ def raise_if_standing(caller: Caller, hold: Hold) -> None:
             halts.pop(key, None)
 
 
+@contextmanager
+def noting_refusals() -> Iterator[list[Exception]]:
+    """For code that may swallow a refusal."""
+    noted: list[Exception] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+        if (outer := _noted.get()) is not None:
+            outer += noted
+
+
 def to_raise(caller: Caller, refusal: Exception) -> Exception:
     """The refusal as it leaves for the application."""
     error = unretried(type(refusal), *refusal.args)
     if not isinstance(error, ToolDenied):
         if caller.model:
             caller.model.refusal = error
-        if (noted := noted_refusals.get()) is not None:
+        if (noted := _noted.get()) is not None:
             noted.append(error)
     if not isinstance(error, ToolDenied | TooDear):
         for watcher in refusal_watchers:

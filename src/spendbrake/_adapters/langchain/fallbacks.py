@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from spendbrake._adapters.hooks import wrap
-from spendbrake._calls.halts import noted_refusals
+from spendbrake._calls.halts import noting_refusals
 from spendbrake._errors import REFUSALS
 from spendbrake._io import END, adopt
 
@@ -22,18 +22,13 @@ def patch(module: ModuleType) -> None:
 
 @contextmanager
 def _halt_first() -> Iterator[None]:
-    noted: list[Exception] = []
-    token = noted_refusals.set(noted)
-    try:
-        yield
-    except Exception as error:
-        if noted and not isinstance(error, REFUSALS):
-            raise noted[-1] from error
-        raise
-    finally:
-        noted_refusals.reset(token)
-        if (outer := noted_refusals.get()) is not None:
-            outer += noted
+    with noting_refusals() as noted:
+        try:
+            yield
+        except Exception as error:
+            if noted and not isinstance(error, REFUSALS):
+                raise noted[-1] from error
+            raise
 
 
 def _calling(method: Method) -> Method:

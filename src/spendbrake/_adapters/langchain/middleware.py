@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import new_class
 from typing import Annotated, Any, Literal, NotRequired, get_args
@@ -23,6 +24,7 @@ from spendbrake._adapters.langchain.runs import end_with_graph
 from spendbrake._adapters.langchain.tools import halts_are_handled, refusal_answer
 from spendbrake._adapters.langchain.wrap_up import last_answer
 from spendbrake._calls.caller import Caller, current, current_caller
+from spendbrake._calls.halts import noting_refusals
 from spendbrake._calls.meter import Meter
 from spendbrake._calls.room import is_warned
 from spendbrake._errors import BudgetExceeded, TooDear, ToolDenied, checked_choice, unretried
@@ -103,7 +105,8 @@ class SpendMiddleware(AgentMiddleware[Any, Any]):
             owed, graph.owed_halt = graph.owed_halt, None
             if owed:
                 raise owed
-            response = await io.call_with(current, caller, partial(proceed, request))
+            with _raising_too_dear(step) if may_switch else nullcontext():
+                response = await io.call_with(current, caller, partial(proceed, request))
         except TooDear:
             graph.uses_cheaper_model = True
             return await self._model_call(io, request, proceed)
@@ -250,6 +253,15 @@ class SpendMiddleware(AgentMiddleware[Any, Any]):
                     runnable.func = partial(_blocking, partial(guard, BLOCKING, sync_step))
                 if async_step := runnable.afunc:
                     runnable.afunc = partial(guard, ASYNC, async_step)
+
+
+@contextmanager
+def _raising_too_dear(step: _Step) -> Iterator[None]:
+    """Middleware inside ours may swallow it. Its reply stands only if it paid some other model for one."""
+    with noting_refusals() as noted:
+        yield
+    if noted and isinstance(noted[-1], TooDear) and not step.carrier.has_spent:
+        raise noted[-1]
 
 
 def _blocking(step: Callable[..., Any], state: Any, **kwargs: Any) -> Any:
