@@ -1,6 +1,7 @@
 """A real console, and a real Chromium to look at it with."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -62,7 +63,9 @@ def console_on(ledger, *words, **variables):
 def chromium():
     """Playwright keeps an event loop running in this thread meanwhile, so this must not outlast a test module."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"))
+        # The shell is Chromium without its tabs and toolbars, which take half of its time even where nobody sees them.
+        path = shutil.which("chromium-headless-shell") or program("chromium")
+        browser = playwright.chromium.launch(executable_path=path)
         yield browser
         browser.close()
 
