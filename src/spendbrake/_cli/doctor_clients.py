@@ -10,8 +10,8 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from spendbrake._adapters.http import unseen
 from spendbrake._ledger import Ledger
+from spendbrake._rules import connections
 
 _SECONDS = 300
 _RECENT_NS = 7 * 86_400 * 10**9
@@ -40,6 +40,6 @@ def check_clients() -> Iterator[tuple[str, bool, str]]:
 
 
 def check_connections(ledger: Ledger) -> Iterator[tuple[str, bool, str]]:
-    for connection in unseen.noted(ledger):
+    for connection in connections.noted(ledger):
         if time.time_ns() - connection.at_ns < _RECENT_NS:
-            yield "Clients", False, unseen.explain(connection.host)
+            yield "Clients", False, connections.explain(connection.host)

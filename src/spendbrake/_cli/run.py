@@ -80,10 +80,10 @@ def _read_prices(pairs: list[str]) -> dict[str, Decimal]:
 
 
 def _summarize(cap: Cap, cap_ledger: Ledger) -> None:
-    from spendbrake._adapters.http import unseen
     from spendbrake._cli.breakdown import print_by_model
     from spendbrake._cli.screen import Screen, styled
     from spendbrake._ledger.spool import Spool
+    from spendbrake._rules import connections
     from spendbrake._rules.accounts import lifetime_account
     from spendbrake._rules.budget import from_count
 
@@ -96,7 +96,7 @@ def _summarize(cap: Cap, cap_ledger: Ledger) -> None:
     if held := balance.held[0]:
         most = text.amount("usd", from_count("usd", held))
         screen.line(styled(f"Calls that were in flight at the end may cost up to {most} more.", "warned"))
-    for gap in [*(unseen.explain(connection.host) for connection in unseen.noted(cap_ledger)), *cap.uncapped()]:
+    for gap in [*(connections.explain(each.host) for each in connections.noted(cap_ledger)), *cap.uncapped()]:
         screen.line(styled("Not capped: ", "warned"), gap)
     if halt := cap.first_halt():
         screen.line(styled("Halted: ", "bold red"), f"{halt} {cap.first_spin()}".rstrip())

@@ -7,28 +7,21 @@ from __future__ import annotations
 
 import logging
 import re
-import time
-from contextlib import suppress
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-from msgspec import Struct
-
 from spendbrake._adapters.hooks import wrap
-from spendbrake._errors import LedgerError
 from spendbrake._io import in_background, running_loop
 from spendbrake._ledger import Ledger
-from spendbrake._rules.rules import edit_note, read_note
+from spendbrake._rules.connections import explain, note
 
 log = logging.getLogger("spendbrake")
 
 in_hooked_client: ContextVar[bool] = ContextVar("spendbrake_in_hooked_client", default=False)
 ledgers: WeakSet[Ledger] = WeakSet()  # those of the open brakes
 
-_NOTE = "unseen-connections"
-_MOST_HOSTS = 32
 # Only hosts that serve little but paid requests.
 _PROVIDER = re.compile(
     r"""
@@ -44,22 +37,6 @@ _PROVIDER = re.compile(
 _logged: set[str] = set()
 
 
-class Connection(Struct, frozen=True):
-    host: str
-    at_ns: int
-
-
-def noted(ledger: Ledger) -> list[Connection]:
-    return read_note(ledger.note(_NOTE), Connection)
-
-
-def explain(host: str) -> str:
-    return (
-        f"A connection to {host} was made by a client that spendbrake cannot see, such as urllib or a websocket. "
-        "What it spends is not metered or capped. Use the provider's SDK over HTTP, or wrap it in brake.reserve()."
-    )
-
-
 def notice(host: object) -> None:
     if not ledgers or in_hooked_client.get() or not isinstance(host, str) or not _PROVIDER.fullmatch(host):
         return
@@ -67,15 +44,7 @@ def notice(host: object) -> None:
         _logged.add(host)
         log.warning("%s", explain(host))
         for ledger in list(ledgers):
-            in_background(_note, ledger, host) if running_loop() else _note(ledger, host)
-
-
-def _note(ledger: Ledger, host: str) -> None:
-    def edit(known: list[Connection]) -> list[Connection]:
-        return [*(each for each in known if each.host != host), Connection(host, time.time_ns())][-_MOST_HOSTS:]
-
-    with suppress(LedgerError):  # It is in the log, and the connection must go on.
-        edit_note(ledger, _NOTE, Connection, edit)
+            in_background(note, ledger, host) if running_loop() else note(ledger, host)
 
 
 def watch_socket(socket: ModuleType) -> None:
