@@ -7,6 +7,7 @@ replaced by one that returns at once, the hook is put on that, and the two are t
 """
 
 import asyncio
+import inspect
 import time
 
 import aiohttp
@@ -34,7 +35,7 @@ def urlopen(pool, method, url, body=None, headers=None, **_):
 
 
 async def microseconds(function, *args):
-    rounds, awaited = [], asyncio.iscoroutinefunction(function)
+    rounds, awaited = [], inspect.iscoroutinefunction(function)
     for _ in range(7):
         started = time.thread_time()
         for _ in range(CALLS):
