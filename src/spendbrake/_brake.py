@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self
 
 from spendbrake._adapters import hooks, http, langchain, threads, workers
 from spendbrake._adapters.http import unseen
@@ -54,6 +54,8 @@ use_watchers: list[Callable[[Brake], None]] = []
 _NAMES_A_LIMIT = re.compile(r"(^|_)(max|usd|cost|budget|limit|tokens|calls)($|_(?!center|centre))")
 
 _attaching = threading.RLock()
+
+P = ParamSpec("P")
 
 
 class Brake(Controls):
@@ -282,7 +284,7 @@ def _attach_adapters() -> None:
     langchain.attach()
 
 
-def _with_arguments_of[**P](_: Callable[P, Brake]) -> Callable[[Callable[..., Brake]], Callable[P, Brake]]:
+def _with_arguments_of(_: Callable[P, Brake]) -> Callable[[Callable[..., Brake]], Callable[P, Brake]]:
     return lambda function: function
 
 

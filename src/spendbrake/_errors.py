@@ -7,12 +7,14 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import convert, to_builtins
 
 from spendbrake._event import Event
 from spendbrake._money import format_usd
+
+T = TypeVar("T")
 
 # Each of these libraries passes its own kind of error on, and would retry or wrap any other.
 _PASSED_ON = (
@@ -117,7 +119,7 @@ def _also(bases: tuple[type[Exception], ...]) -> type[Exception]:
     return type(kind.__name__, bases, members)
 
 
-def checked_choice[T](name: str, value: T, choices: Sequence[Any]) -> T:
+def checked_choice(name: str, value: T, choices: Sequence[Any]) -> T:
     if value not in choices:
         raise ValueError(f"{name}={value!r} is unknown. Pass one of {', '.join(map(repr, choices))}.")
     return value

@@ -17,7 +17,9 @@ from concurrent import futures
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+T = TypeVar("T")
 
 END: Any = object()  # what `IO.next` gives after the last item
 _MOST_WORKERS = 8
@@ -41,13 +43,13 @@ class Owner(NamedTuple):
 
 
 class IO(Protocol):
-    def run[T](self, blocking: Callable[..., T], *args: Any) -> Awaitable[T]:
+    def run(self, blocking: Callable[..., T], *args: Any) -> Awaitable[T]:
         """Call a function that blocks. Once asked for it always runs, and a cancellation waits for it."""
 
     def result(self, outcome: Any) -> Awaitable[Any]:
         """What a call to the wrapped library gave: itself for sync callers, awaited for async ones."""
 
-    def call_with[T](self, variable: ContextVar[T], value: T, work: Callable[[], Any]) -> Coroutine[Any, Any, Any]:
+    def call_with(self, variable: ContextVar[T], value: T, work: Callable[[], Any]) -> Coroutine[Any, Any, Any]:
         """The `result` of work that sees this value, which not even an interrupt can leave set."""
 
     def next(self, items: Any) -> Awaitable[Any]: ...
@@ -81,13 +83,13 @@ class _ThreadSignal:
 
 
 class _Blocking:
-    async def run[T](self, blocking: Callable[..., T], *args: Any) -> T:
+    async def run(self, blocking: Callable[..., T], *args: Any) -> T:
         return blocking(*args)
 
     async def result(self, outcome: Any) -> Any:
         return outcome
 
-    async def call_with[T](self, variable: ContextVar[T], value: T, work: Callable[[], Any]) -> Any:
+    async def call_with(self, variable: ContextVar[T], value: T, work: Callable[[], Any]) -> Any:
         context = contextvars.copy_context()
         context.run(variable.set, value)
         return context.run(work)
@@ -135,7 +137,7 @@ class _Uncancellable(asyncio.Future[Any]):
 
 
 class _Async:
-    def run[T](self, blocking: Callable[..., T], *args: Any) -> Awaitable[T]:
+    def run(self, blocking: Callable[..., T], *args: Any) -> Awaitable[T]:
         loop = asyncio.get_running_loop()
         future = _Uncancellable(loop=loop)
         context = contextvars.copy_context()
@@ -155,7 +157,7 @@ class _Async:
     def result(self, outcome: Any) -> Awaitable[Any]:
         return outcome  # type: ignore[no-any-return]
 
-    async def call_with[T](self, variable: ContextVar[T], value: T, work: Callable[[], Any]) -> Any:
+    async def call_with(self, variable: ContextVar[T], value: T, work: Callable[[], Any]) -> Any:
         token = variable.set(value)
         try:
             return await work()
@@ -235,7 +237,7 @@ BLOCKING: IO = _Blocking()
 ASYNC: IO = _Async()
 
 
-def complete[T](coroutine: Coroutine[Any, Any, T]) -> T:
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that was given `BLOCKING`."""
     try:
         coroutine.send(None)
@@ -244,7 +246,7 @@ def complete[T](coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a coroutine that was given BLOCKING suspended")
 
 
-def block_on[T](awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None) -> T:
+def block_on(awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None) -> T:
     """Await from sync code. The application's own loop is best, since its clients and queues belong to it."""
 
     started, turn = threading.Event(), threading.Lock()
@@ -266,11 +268,11 @@ def block_on[T](awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None)
         return pool.submit(contextvars.copy_context().run, asyncio.run, _awaited(awaitable)).result()
 
 
-async def _awaited[T](awaitable: Awaitable[T]) -> T:
+async def _awaited(awaitable: Awaitable[T]) -> T:
     return await awaitable
 
 
-def adopt[T](items: AsyncGenerator[T]) -> Awaitable[Any]:
+def adopt(items: AsyncGenerator[T, None]) -> Awaitable[Any]:
     """The first item of a generator that only its caller may close, where a loop that shuts down would too."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
@@ -280,7 +282,7 @@ def adopt[T](items: AsyncGenerator[T]) -> Awaitable[Any]:
         sys.set_asyncgen_hooks(*hooks)
 
 
-async def _first[T](item: Awaitable[T]) -> Any:
+async def _first(item: Awaitable[T]) -> Any:
     try:
         return await item
     except StopAsyncIteration:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -28,6 +28,8 @@ from spendbrake._journal import NOTHING, Entry, Kind, Units
 from spendbrake._rules.coverage import Coverage, RuleSet
 from spendbrake._rules.records import Action
 from spendbrake._rules.rules import SCOPE
+
+T = TypeVar("T")
 
 _ACTION_LABELS = {"model": "model", "embedding": "model", "tool": "tool"}
 _MOST_COVERAGES = 2048
@@ -167,7 +169,7 @@ class Call:
             hold.drop()
         self.state = State.ENDED
 
-    def before_deadline[T](self, io: IO, work: Awaitable[T]) -> Awaitable[T]:
+    def before_deadline(self, io: IO, work: Awaitable[T]) -> Awaitable[T]:
         """A sync call cannot be stopped safely, so only async work is."""
         deadline = self.deadline() if io is ASYNC else None
         return work if deadline is None else _until(deadline, work)
@@ -267,7 +269,7 @@ def _coverage(meter: Meter, key: object, views: Sequence[tuple[RuleSet, Mapping[
     return coverage
 
 
-async def _until[T](deadline: float, work: Awaitable[T]) -> T:
+async def _until(deadline: float, work: Awaitable[T]) -> T:
     try:
         async with asyncio.timeout(deadline - time.monotonic()) as timeout:
             return await work

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar, Token
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,6 +19,8 @@ from spendbrake._io import IO
 from spendbrake._journal import Kind
 from spendbrake._pricing import Request, Usage
 from spendbrake._rules.coverage import RuleSet
+
+T = TypeVar("T")
 
 
 class Span:
@@ -112,7 +114,7 @@ current: ContextVar[Caller | None] = ContextVar("spendbrake_caller", default=Non
 finders: list[Callable[[Caller | None], Caller | None]] = []
 
 
-async def step_as[T](caller: Caller | None, step: Callable[[], Awaitable[T]]) -> T:
+async def step_as(caller: Caller | None, step: Callable[[], Awaitable[T]]) -> T:
     """For a step of a generator, which must keep its own context. Elsewhere `IO.call_with` will do."""
     outside = current.get()
     try:  # With `finally`, an interrupt could come before its first line.

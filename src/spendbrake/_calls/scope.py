@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextvars import Token
 from functools import cache, wraps
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from spendbrake._calls.caller import Caller, current, current_caller, leave, new_caller
 from spendbrake._calls.labels import LabelSource
@@ -21,6 +21,8 @@ from spendbrake._rules.records import Spend
 from spendbrake._rules.rules import SCOPE, Rule
 
 log = logging.getLogger("spendbrake")
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Scope:
@@ -72,7 +74,7 @@ class Scope:
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.__exit__(error_type)
 
-    def __call__[F: Callable[..., Any]](self, function: F) -> F:
+    def __call__(self, function: F) -> F:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("A scope cannot decorate a generator, which runs later. Use `with` around its reader.")
 

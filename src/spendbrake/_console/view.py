@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
@@ -15,6 +15,7 @@ from spendbrake._rules.labels import label_value
 
 PERIODS = {"today": "Today", "7d": "7 days", "30d": "30 days", "12m": "12 months"}
 
+T = TypeVar("T", bound=str)
 Parameter = str | int | Mapping[str, str] | None  # a mapping is labels
 
 
@@ -67,7 +68,7 @@ class View:
     def text(self, name: str) -> str:
         return self._parameters.get(name, "")
 
-    def choice[T: str](self, name: str, choices: Sequence[T]) -> T:
+    def choice(self, name: str, choices: Sequence[T]) -> T:
         """The first is the default."""
         given = self.text(name) or choices[0]
         for choice in choices:

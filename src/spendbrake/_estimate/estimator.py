@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 from itertools import compress, count
 from math import ceil
 from operator import attrgetter, not_
-from typing import Any
+from typing import Any, TypeVar
 
 from spendbrake._estimate.calibration import Calibration
 from spendbrake._estimate.parts import PartSize, message_part, options_in_prompt, setup_part, total
 from spendbrake._estimate.prompt import Prompt
+
+Value = TypeVar("Value")
 
 # A count this far under the estimate leaves part of the prompt out, so nothing can be built on it.
 _LEAST_CREDIBLE_SHARE = 0.1
@@ -23,7 +25,7 @@ _COUNT_MARGIN, _COUNT_MARGIN_TOKENS = 1.02, 32
 _key = attrgetter("key")
 
 
-class _Recent[Value](dict[Hashable, Value | None]):
+class _Recent(dict[Hashable, Value | None]):
     """A map that forgets its older half when it is full. A race can only make it forget early, so it has no lock.
 
     A key that it lacks reads as None.

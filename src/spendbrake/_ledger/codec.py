@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from functools import wraps
-from typing import Concatenate, Protocol
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from msgspec import MsgspecError, msgpack
 from msgspec.structs import replace
@@ -26,6 +26,11 @@ _decode_entry = msgpack.Decoder(Entry).decode
 
 class _Store(Protocol):
     url: str
+
+
+P = ParamSpec("P")
+S = TypeVar("S", bound=_Store)
+T = TypeVar("T")
 
 
 def encode_entry(entry: Entry) -> bytes:
@@ -50,7 +55,7 @@ def decode_entry(encoded: bytes) -> Entry:
     return entry
 
 
-def guarded[S: _Store, **P, T](method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+def guarded(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
     """Report a value that cannot be encoded or decoded as the contract says."""
 
     @wraps(method)

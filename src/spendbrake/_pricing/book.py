@@ -9,6 +9,7 @@ from datetime import date
 from decimal import Decimal
 from operator import attrgetter
 from types import MappingProxyType
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -31,6 +32,8 @@ _STEEPEST_OUTPUT_RATIO = 8  # Output commonly costs between one and eight times 
 _Route = tuple[str, str, str, str]  # provider, URL, deployment, requested model
 _route: Callable[[Request], _Route] = attrgetter("provider", "url", "deployment", "model")
 _rate_choices = attrgetter("operation", "model_is_known", "terms", "cache_lifetimes", "media", "fallbacks")
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 class _Served(Struct, frozen=True, cache_hash=True):
@@ -233,7 +236,7 @@ def _implied(usage: Usage, femtousd: int) -> Quote:
     return Quote(divide_up(femtousd, read + written), divide_up(femtousd * ratio, read + written * ratio))
 
 
-def _remember[Key, Value](cache: dict[Key, Value], key: Key, value: Value) -> Value:
+def _remember(cache: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
     if len(cache) >= _MOST_REMEMBERED:
         cache.clear()
     cache[key] = value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, count
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -15,6 +16,8 @@ from spendbrake._ledger import Change, Ledger
 from spendbrake._money import NANO_PER_USD
 from spendbrake._rules.budget import Budget
 from spendbrake._rules.windows import Window
+
+T = TypeVar("T")
 
 _NOTE_VERSION = 1
 
@@ -102,7 +105,7 @@ def _default_name(budget: Budget, taken: set[str]) -> str:
     return next(name for name in candidates if name not in taken)
 
 
-def read_note[T](note: str, item_type: type[T]) -> list[T]:
+def read_note(note: str, item_type: type[T]) -> list[T]:
     if not note:
         return []
     try:
@@ -114,7 +117,7 @@ def read_note[T](note: str, item_type: type[T]) -> list[T]:
     raise LedgerError(f"The ledger's limits have format {version}, which is newer than this. Upgrade spendbrake.")
 
 
-def edit_note[T](
+def edit_note(
     ledger: Ledger,
     key: str,
     item_type: type[T],

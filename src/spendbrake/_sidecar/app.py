@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
@@ -31,6 +32,8 @@ _PRUNE_PAUSE_SECONDS = 0.01
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _NEEDS_TOKEN = "Send the sidecar's token, as the header `Authorization: Bearer TOKEN`."
+
+T = TypeVar("T")
 
 
 def make_app(sidecar: Sidecar, token: str | None) -> Starlette:
@@ -127,5 +130,5 @@ class _Routes:
                 log.error("Old rows cannot be removed from the store (%s). The next try is in a day.", error)
             await asyncio.sleep(DAY_SECONDS)
 
-    async def _in_turn[T](self, work: Callable[..., T], *args: object) -> T:
+    async def _in_turn(self, work: Callable[..., T], *args: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, work, *args)

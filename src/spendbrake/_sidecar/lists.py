@@ -9,7 +9,7 @@ from hashlib import blake2b
 from heapq import nlargest
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -73,7 +73,10 @@ class LastCrossing(Item):
     advice: dict[str, str] = {}
 
 
-class StoredList[T: Item]:
+T = TypeVar("T", bound=Item)
+
+
+class StoredList(Generic[T]):
     """Changes are appended to a log, and filed in the indexed table many at a time, which is several times cheaper."""
 
     def __init__(self, store: Store, name: str, item_type: type[T]) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import chain
+from typing import TypeVar
 
 from spendbrake._money import FEMTO_PER_USD, NANO_PER_USD
 from spendbrake._rules.accounts import DAY_SECONDS
@@ -91,6 +92,8 @@ MEASURES = {
 
 _UNIT_SCALES = {"usd": NANO_PER_USD, "seconds": 1000}
 
+T = TypeVar("T")
+
 
 class Snapshot:
     """The metrics at one moment. It reads the counts when it is made."""
@@ -159,7 +162,7 @@ class Snapshot:
         for account in self._shown("accounts", lists.accounts.highest(days, most)):
             self._add_readings("account", account, {"service": account.service})
 
-    def _shown[T](self, name: str, items: list[T]) -> list[T]:
+    def _shown(self, name: str, items: list[T]) -> list[T]:
         self.add("list_full", {"list": name}, len(items) > self._options.max_shown)
         return items[: self._options.max_shown]
 

@@ -7,6 +7,7 @@ its batch, and a few megabytes of empty messages would take gigabytes.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
@@ -28,6 +29,8 @@ from spendbrake._telemetry.conventions import SCOPE
 
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
+
+M = TypeVar("M", bound=Message)
 
 
 class _Envelope:
@@ -72,7 +75,7 @@ def _varint(message: bytes, at: int) -> tuple[int, int]:
     raise ValueError("it ends in mid-number")
 
 
-def _parse[M: Message](message_type: type[M], encoded: bytes) -> M:
+def _parse(message_type: type[M], encoded: bytes) -> M:
     if len(encoded) > MOST_PART_BYTES:
         raise ValueError(f"a {message_type.__name__} is too large")
     try:

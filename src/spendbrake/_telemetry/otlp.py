@@ -11,6 +11,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ _TRACES_PATH = "/v1/traces"
 _DEFAULT_TIMEOUT_SECONDS = 10.0
 _LONGEST_TIMEOUT_SECONDS = 30.0
 
+T = TypeVar("T")
 Warn = Callable[[str], None]
 _Given = list[tuple[str, str]]  # the variables that give one setting, with their values; the first good one wins
 
@@ -68,7 +70,7 @@ def printable(url: SplitResult) -> str:
 
 
 def _receiver(variable: str, endpoint: str, lookup: Callable[[str], _Given], warn: Warn) -> Receiver | None:
-    def read[T](setting: str, parse: Callable[[str], T]) -> T | None:
+    def read(setting: str, parse: Callable[[str], T]) -> T | None:
         return _first_good(lookup(setting), parse, warn)
 
     # Receivers of OTLP/HTTP take protobuf as well as JSON.
@@ -97,7 +99,7 @@ def _receiver(variable: str, endpoint: str, lookup: Callable[[str], _Given], war
     )
 
 
-def _first_good[T](given: _Given, parse: Callable[[str], T], warn: Warn) -> T | None:
+def _first_good(given: _Given, parse: Callable[[str], T], warn: Warn) -> T | None:
     for variable, value in given:
         try:
             return parse(value)

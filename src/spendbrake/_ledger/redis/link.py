@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 import hiredis
@@ -31,6 +31,7 @@ KEYS = (
 )
 
 Argument = str | bytes | int
+T = TypeVar("T")
 
 _REMEDIES: tuple[tuple[type[Exception], str], ...] = (
     (exceptions.AuthenticationError, "Check the user and password in the URL."),
@@ -100,7 +101,7 @@ class RedisLink:
         if client is not None and self._pid == os.getpid() and not _is_cluster(client):
             client.connection_pool.disconnect(inuse_connections=False)
 
-    def _using[T](self, work: Callable[[Any], T]) -> T:
+    def _using(self, work: Callable[[Any], T]) -> T:
         try:
             # A child makes its own client, with its own sockets, and locks that suit gevent if that has come since.
             if (client := self._client) is None or self._pid != os.getpid():

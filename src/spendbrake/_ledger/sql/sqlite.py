@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from spendbrake._errors import LedgerError
 from spendbrake._ledger.sql import dialect, sqlite_format
@@ -48,6 +48,7 @@ _REMEDIES = {
 }
 _UNWRITABLE = "Name a file that this user can write, with ledger= or SPENDBRAKE_LEDGER."
 
+T = TypeVar("T")
 
 _jitter = random.SystemRandom()  # leaves the application's seeded generator alone
 
@@ -134,7 +135,7 @@ class Sqlite(Database):
         except OSError:
             return 0
 
-    def _use[T](self, shared: Shared, work: Callable[[sqlite3.Connection, Any], T], argument: object) -> T:
+    def _use(self, shared: Shared, work: Callable[[sqlite3.Connection, Any], T], argument: object) -> T:
         """Run `work`, and again for a bounded time while the file is locked. No lock is held during a pause."""
         deadline, pause_seconds = 0.0, _FIRST_PAUSE_SECONDS
         if self.read_only and time.monotonic() > self._copy_lasts_until:

@@ -8,9 +8,11 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from spendbrake._errors import LedgerError
+
+T = TypeVar("T")
 
 _everyone: list[weakref.ref[Shared]] = []
 _forking = threading.local()
@@ -35,7 +37,7 @@ class Shared:
         self._lock: Any = threading.RLock()
         _everyone.append(weakref.ref(self, _everyone.remove))
 
-    def use[T](self, work: Callable[[sqlite3.Connection, Any], T], argument: object) -> T:
+    def use(self, work: Callable[[sqlite3.Connection, Any], T], argument: object) -> T:
         if self._lock._is_owned():
             raise LedgerError(f"The ledger {self._url} was called by a finalizer or signal handler in mid-transaction.")
         try:
