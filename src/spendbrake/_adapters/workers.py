@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from copy import replace
+from dataclasses import replace
 from multiprocessing import current_process
 from typing import Any
+
+from msgspec import structs
 
 from spendbrake._calls.meter import INSTALL, installed
 from spendbrake._rules.budget import Budget
@@ -34,7 +36,7 @@ class _Heir:
 
 def _portable(settings: Settings) -> Settings:
     """Without the application's functions and classes, which the worker may not be able to import."""
-    return replace(
+    return structs.replace(
         settings,
         budgets=tuple(map(_plain, settings.budgets)),
         tool_prices={name: price for name, price in settings.tool_prices.items() if not callable(price)},
