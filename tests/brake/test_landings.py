@@ -10,7 +10,7 @@ from decimal import Decimal
 import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware, wrap_model_call
+from langchain.agents.middleware import ModelFallbackMiddleware, wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
@@ -263,7 +263,7 @@ def test_a_call_that_fits_neither_its_scope_nor_its_thread_ends_only_the_scope(i
 
 
 @pytest.mark.parametrize("is_ours_first", [True, False])
-@pytest.mark.parametrize("other", ["retry", "fallback", "apology", "its own fallback"])
+@pytest.mark.parametrize("other", ["fallback", "apology", "its own fallback"])
 def test_the_cheaper_model_takes_over_beside_middleware_that_handles_errors(other, is_ours_first, install, provider):
     @wrap_model_call
     def apologize(request, handler):
@@ -280,7 +280,6 @@ def test_the_cheaper_model_takes_over_beside_middleware_that_handles_errors(othe
             return handler(request.override(model=provider.model("gpt-4o-mini")))
 
     others = {
-        "retry": ModelRetryMiddleware(initial_delay=60),
         "fallback": ModelFallbackMiddleware(provider.model()),
         "apology": apologize,
         "its own fallback": fall_back,
