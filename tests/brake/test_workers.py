@@ -62,6 +62,21 @@ def test_a_closed_brake_is_not_handed_on(run_pool, provider):
     assert provider.calls == 10
 
 
+def test_a_forked_worker_that_is_first_to_import_spendbrake_ships_its_spans_as_it_ends():
+    code = """
+import multiprocessing
+
+def work():
+    import spendbrake
+    from opentelemetry.sdk.trace.export import ConsoleSpanExporter
+    with spendbrake.install(ledger="memory://", exporter=ConsoleSpanExporter()).reserve(usd=1, thread="t9") as hold:
+        hold.settle(1)
+
+multiprocessing.get_context("fork").Process(target=work).start()
+"""
+    assert '"t9"' in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120).stdout
+
+
 if sys.version_info >= (3, 14):
 
     def test_a_pool_of_interpreters_still_works_inside_a_scope(install):

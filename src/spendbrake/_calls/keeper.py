@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import util
+from multiprocessing import parent_process, util
 
 from spendbrake._calls import hold as holds
 from spendbrake._calls.hold import Hold
@@ -232,6 +232,8 @@ def _at_worker_exit(work: Callable[[], None]) -> None:
 
 # A forked `multiprocessing` worker forgets its parent's `atexit` functions, and its finalizers too.
 util.register_after_fork(_close_all, _at_worker_exit)
+if parent_process():  # This is a worker already, and an older Python's runs no `atexit` function.
+    _at_worker_exit(_close_all)
 
 
 def _after_fork() -> None:
