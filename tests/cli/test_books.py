@@ -79,8 +79,9 @@ def test_the_command_in_a_stops_message_clears_it_and_both_are_on_record(cli, pl
     with pytest.raises(BudgetExceeded) as halt:
         call(plans, "a")
     assert states(cli) == {"a": "stopped"}
-    command = shlex.split(halt.value.event.message.partition(": spendbrake ")[2])
-    assert "Cleared  the stop on thread=a" in cli(*command).out
+    cleared = cli(*shlex.split(halt.value.event.message.partition(": spendbrake ")[2]))
+    assert cleared.status == 0
+    assert "Cleared  the stop on thread=a" in cleared.out
     assert states(cli) == {"a": "fine"}
     call(plans, "a")
     history = cli("report", "--thread", "a").out
