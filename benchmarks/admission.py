@@ -17,9 +17,13 @@ def trouble(seed):
         raise
 
 
-def main(job_count=10_000, world_count=2000):
+def be_quiet():
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", RuntimeWarning)
-    with ProcessPoolExecutor(initializer=logging.disable, initargs=(logging.WARNING,)) as pool:
+
+
+def main(job_count=10_000, world_count=2000):
+    with ProcessPoolExecutor(initializer=be_quiet) as pool:
         outcomes = list(pool.map(jobs.outcomes, range(job_count), chunksize=50))
         print(f"{job_count:,} jobs, each under {len(outcomes[0])} caps. None hung or left a hold.")
         for name, figure in jobs.figures(outcomes).items():
