@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self
 
 from spendbrake._adapters import hooks, http, langchain, threads, workers
 from spendbrake._adapters.http import unseen
+from spendbrake._adapters.recipes import Recipe
 from spendbrake._calls import room
 from spendbrake._calls.caller import Caller, current_caller, new_caller
 from spendbrake._calls.keeper import Keeper
-from spendbrake._calls.meter import INSTALL, Listener, Meter, Policy, installed
+from spendbrake._calls.meter import INSTALL, Labeller, Listener, Meter, Policy, installed
 from spendbrake._calls.reservation import ManualCall, Reservation
 from spendbrake._calls.run import Run
 from spendbrake._calls.scope import Scope
@@ -115,18 +116,24 @@ class Brake(Controls):
         self._open(settings, labels, policy, on_event, exporter)
 
     @classmethod
-    def _from_settings(cls, settings: Settings, on_event: Listener | None = None) -> Self:
-        """For the commands, whose own brakes must not follow all of the user's settings."""
+    def _from_settings(
+        cls,
+        settings: Settings,
+        on_event: Listener | None = None,
+        labels: Labeller | None = None,
+        policy: Policy | None = None,
+    ) -> Self:
+        """For the commands and for workers, whose brakes must not read the settings afresh."""
         brake = cls.__new__(cls)
-        brake._open(settings, on_event=on_event)
+        brake._open(settings, labels, policy, on_event)
         return brake
 
     def _open(
         self,
         settings: Settings,
-        labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
-        policy: Policy | None = None,
-        on_event: Listener | None = None,
+        labels: Labeller | None,
+        policy: Policy | None,
+        on_event: Listener | None,
         exporter: SpanExporter | None = None,
     ) -> None:
         self.settings = settings
@@ -246,8 +253,7 @@ class Brake(Controls):
     def _install(self, slot: str = INSTALL) -> None:
         """Apply this brake to the whole process, in place of the one that had this slot."""
         meter, earlier = self._meter_in_use, installed.get(slot)
-        was_chosen = earlier and earlier.settings.origins.get("budgets") != workers.PARENT
-        if earlier and was_chosen and earlier.settings.budgets not in ((), self.settings.budgets):
+        if earlier and not earlier.is_inherited and earlier.settings.budgets not in ((), self.settings.budgets):
             log.warning("install() was called again with other budgets. The earlier ones no longer apply.")
         installed[slot] = meter
 
@@ -281,6 +287,7 @@ def _attach_adapters() -> None:
     """They do nothing for a call to which no brake applies."""
     http.attach()
     threads.attach()
+    workers.attach(_open_in_worker)
     langchain.attach()
 
 
@@ -293,12 +300,13 @@ def install(*budgets: Budget, **options: Any) -> Brake:
     """Build a `Brake` and attach it to every paid call in this process, in place of any installed before."""
     brake = Brake(*budgets, **options)
     brake._install()
-    workers.hand_on(_install_in_worker)
     return brake
 
 
-def _install_in_worker(settings: Settings) -> None:
-    Brake._from_settings(settings)._install()
+def _open_in_worker(recipe: Recipe) -> Meter:
+    meter = Brake._from_settings(recipe.settings, recipe.listener, recipe.labeller, recipe.policy)._meter_in_use
+    meter.recorder.destination, meter.is_inherited = recipe.destination, True
+    return meter
 
 
 def _check_scope(thread: object, labels: Mapping[str, object], rule_set: RuleSet) -> None:

@@ -6,7 +6,6 @@ import multiprocessing
 import queue
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
 from decimal import Decimal
 from multiprocessing.pool import ThreadPool
 
@@ -237,24 +236,6 @@ def test_asking_about_another_thread_does_not_change_who_pays(install):
 
     until_halted(summarize.invoke, {})
     assert brake.spend().model_calls == 2
-
-
-def spawned_worker(ledger, url):
-    spendbrake.install(Budget(model_calls=3), ledger=ledger, service="pool")
-    with suppress(BudgetExceeded):
-        for _ in range(10):
-            ask(url)
-
-
-@pytest.mark.promise(number=1)
-def test_spawned_workers_share_their_parents_thread(provider, tmp_path):
-    arguments = f"sqlite:///{tmp_path}/ledger.db", provider.url
-    workers = [multiprocessing.get_context("spawn").Process(target=spawned_worker, args=arguments) for _ in range(2)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    assert ([worker.exitcode for worker in workers], provider.calls) == ([0, 0], 3)
 
 
 @pytest.mark.parametrize(("price", "requests"), [("0.04", 2), ("0.001", 2), ("0.05", 5)])

@@ -1,58 +1,165 @@
-"""Handing the installed brake on to `multiprocessing` workers that are not forked. From Python 3.14, few are."""
+"""Carrying brakes and the caller to worker processes. From Python 3.14, few are forked, and so inherit neither."""
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable
-from dataclasses import replace
-from multiprocessing import current_process
+from functools import lru_cache, partial
+from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct
 
-from spendbrake._calls.meter import INSTALL, installed
-from spendbrake._rules.budget import Budget
-from spendbrake._rules.labels import label_value
-from spendbrake._settings import Settings
+from spendbrake._adapters import hooks
+from spendbrake._adapters.recipes import Recipe, pickled_recipe, read_recipe
+from spendbrake._adapters.threads import (
+    Function,
+    calling_back,
+    handed_over,
+    handing_over,
+    run_as,
+    serves_a_pool,
+    work_in,
+)
+from spendbrake._calls.caller import Caller, current, current_caller, new_caller
+from spendbrake._calls.labels import LabelSource
+from spendbrake._calls.meter import INSTALL, Meter, installed, open_meters
+from spendbrake._rules.coverage import RuleSet
 
-PARENT = "the parent process"  # the origin of budgets that were handed on
+Opener = Callable[[Recipe], Meter]
 
-Install = Callable[[Settings], None]
-
-
-def hand_on(install: Install) -> None:
-    """Each new process gets a copy of its parent's config. One that is not forked gets it by pickle."""
-    current_process()._config["spendbrake"] = _Heir(install)  # type: ignore[attr-defined]
+_EXECUTORS = ("concurrent.futures.process", "loky.process_executor", "joblib.externals.loky.process_executor")
 
 
-class _Heir:
-    def __init__(self, install: Install) -> None:
-        self._install = install
+def attach(open_meter: Opener) -> None:
+    """`open_meter` is called in the workers, and so must be one that they can import."""
+    sending_over = partial(_sending_over, open_meter)
+    hooks.wrap(BaseProcess, "start", partial(_starting, open_meter))
+    for name in _EXECUTORS:
+        hooks.when_imported(name, lambda module: hooks.wrap(module.ProcessPoolExecutor, "submit", sending_over))
+    hooks.when_imported("multiprocessing.pool", partial(_patch_pools, sending_over))
+
+
+class _SentMeter(Struct, frozen=True):
+    id: int
+    recipe: bytes
+    can_halt: bool
+    open_meter: Opener
+
+    @classmethod
+    def of(cls, meter: Meter, open_meter: Opener) -> _SentMeter:
+        return cls(id(meter), pickled_recipe(meter), meter.can_halt, open_meter)
+
+    def arrive(self) -> Meter:
+        """A forked worker has the very same meter. Another may have made its like by importing the main module."""
+        recipe = read_recipe(self.recipe)
+        alike = [meter for meter in list(open_meters) if read_recipe(pickled_recipe(meter)) == recipe]
+        meter = max(alike, key=lambda meter: id(meter) == self.id) if alike else _opened(self.open_meter, self.recipe)
+        if self.can_halt:
+            meter.can_halt = True
+            hooks.insist()
+        return meter
+
+
+@lru_cache(maxsize=32)  # It keeps the meter open from one piece of work to the next.
+def _opened(open_meter: Opener, recipe: bytes) -> Meter:
+    return open_meter(read_recipe(recipe))
+
+
+class _SentCaller(Struct, frozen=True):
+    run: dict[str, Any]
+    labels: dict[str, str]
+    meters: list[_SentMeter]
+    scopes: list[tuple[int, RuleSet, str]]  # each with its meter's place in `meters`
+    agent: str
+    node: str
+    span_id: str
+
+    @classmethod
+    def of(cls, caller: Caller, open_meter: Opener) -> _SentCaller:
+        labels: dict[str, str] = {}
+        for meter in reversed(caller.all_meters()):
+            labels |= caller.source.labels(meter).found if caller.source else {}
+        handed = [meter for meter in caller.meters if meter not in installed.values()]
+        meters = list(dict.fromkeys([*handed, *(meter for meter, _, _ in caller.scopes)]))
+        return cls(
+            run={name: getattr(caller.run, name) for name in ("id", "trace_id", "thread", "is_one_call", "is_open")},
+            labels=labels,
+            meters=[_SentMeter.of(meter, open_meter) for meter in meters],
+            scopes=[(meters.index(meter), rules, account) for meter, rules, account in caller.scopes],
+            agent=caller.agent,
+            node=caller.node,
+            span_id=caller.span_id,
+        )
+
+    def arrive(self) -> Caller:
+        caller, meters = new_caller(), tuple(meter.arrive() for meter in self.meters)
+        vars(caller.run).update(self.run)
+        return caller.child(
+            source=LabelSource(None, self.labels),
+            meters=meters,
+            scopes=tuple((meters[place], rules, account) for place, rules, account in self.scopes),
+            agent=self.agent,
+            node=self.node,
+            span_id=self.span_id,
+        )
+
+
+class _Inheritance:
+    """Goes with a process that is not forked, by pickle, and gives it what a fork would have."""
+
+    def __init__(self, open_meter: Opener, *, has_a_caller: bool) -> None:
+        self._open_meter, self._has_a_caller = open_meter, has_a_caller
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if (meter := installed.get(INSTALL)) is None:
-            return _Heir, (self._install,)
-        return _arrive, (self._install, _portable(meter.settings))
+        meter, caller = installed.get(INSTALL), current_caller() if self._has_a_caller else None
+        if meter is None and caller is None:
+            return tuple, ()  # The worker need not import spendbrake.
+        return _inherit, (
+            meter and _SentMeter.of(meter, self._open_meter),
+            caller and _SentCaller.of(caller, self._open_meter),
+        )
 
 
-def _portable(settings: Settings) -> Settings:
-    """Without the application's functions and classes, which the worker may not be able to import."""
-    return structs.replace(
-        settings,
-        budgets=tuple(map(_plain, settings.budgets)),
-        tool_prices={name: price for name, price in settings.tool_prices.items() if not callable(price)},
-        origins={**settings.origins, "budgets": PARENT},
-    )
+def _inherit(meter: _SentMeter | None, caller: _SentCaller | None) -> None:
+    if meter:
+        installed[INSTALL] = meter.arrive()
+    current.set(caller.arrive() if caller else None)
 
 
-def _plain(budget: Budget) -> Budget:
-    tiers: dict[str, Any] = {
-        unit: {label_value(tier): most for tier, most in getattr(budget, unit).items()} for unit in budget.tiers
-    }
-    return replace(budget, where=budget.filters, **tiers)
+def _starting(open_meter: Opener, start: Function) -> Function:
+    def start_with_brakes(process: Any) -> Any:
+        process._spendbrake_inheritance = _Inheritance(open_meter, has_a_caller=not serves_a_pool(process))
+        return start(process)
+
+    return start_with_brakes
 
 
-def _arrive(install: Install, settings: Settings) -> _Heir:
-    """The worker has imported the main module by now, which may have installed a brake of its own."""
-    if INSTALL not in installed:
-        install(settings)
-    return _Heir(install)
+def _sending_over(open_meter: Opener, submit: Function) -> Function:
+    def submit_for_caller(pool: Any, *args: Any, **kwargs: Any) -> Any:
+        args = args or work_in(kwargs)
+        if args and open_meters and (caller := current_caller()):
+            args = (partial(_work_for, _SentCaller.of(caller, open_meter), args[0]), *args[1:])
+        return handed_over(_with_no_caller(submit)(pool, *args, **kwargs))
+
+    return submit_for_caller
+
+
+def _work_for(caller: _SentCaller, work: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return run_as(caller.arrive(), work, *args, **kwargs)
+
+
+def _with_no_caller(start_workers: Function) -> Function:
+    """A worker that is forked would keep its starter's context for good."""
+    return lambda *args, **kwargs: contextvars.Context().run(start_workers, *args, **kwargs)
+
+
+def _patch_pools(sending_over: Function, module: ModuleType) -> None:
+    for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
+        hooks.wrap(module.ThreadPool, name, handing_over)  # First, because it inherits these.
+        hooks.wrap(module.Pool, name, sending_over)
+    for name in ("apply_async", "map_async", "starmap_async"):
+        hooks.wrap(module.ThreadPool, name, calling_back)
+        hooks.wrap(module.Pool, name, calling_back)
+    hooks.wrap(module.Pool, "_repopulate_pool_static", _with_no_caller)

@@ -59,7 +59,9 @@ class Meter:
         self.labeller = labeller
         self.policy = policy
         self.can_halt |= policy is not None
-        self.listeners = [listener] if listener else []
+        self.listener = listener
+        self.listeners = [listener] if listener else []  # `spendbrake run` adds its own.
+        self.is_inherited = False  # It was opened in a worker, for the parent process.
         self.is_temporary = False  # Its ledger ends with the command, so the other ledgers record its halts.
         self.start: Callable[[], None] = lambda: None  # makes sure that this process has its background threads
         self.recorder = Recorder(ledger, Spool(settings.spool_dir, ledger), destination)
