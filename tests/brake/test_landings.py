@@ -13,6 +13,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -262,16 +263,20 @@ def test_a_call_that_fits_neither_its_scope_nor_its_thread_ends_only_the_scope(i
     assert (halt.value.budget, provider.calls) == ("scope", 1)
 
 
+TOO_LONG = {"messages": [("user", "the " * 12_000)]}
+
+
+@wrap_model_call
+def apologize(request, handler):
+    try:
+        return handler(request)
+    except Exception:
+        return AIMessage("Sorry.")
+
+
 @pytest.mark.parametrize("is_ours_first", [True, False])
 @pytest.mark.parametrize("other", ["fallback", "apology", "its own fallback"])
 def test_the_cheaper_model_takes_over_beside_middleware_that_handles_errors(other, is_ours_first, install, provider):
-    @wrap_model_call
-    def apologize(request, handler):
-        try:
-            return handler(request)
-        except Exception:
-            return AIMessage("Sorry.")
-
     @wrap_model_call
     def fall_back(request, handler):
         try:
@@ -286,5 +291,51 @@ def test_the_cheaper_model_takes_over_beside_middleware_that_handles_errors(othe
     }
     both = [install(Budget(usd=0.02)).middleware(cheaper_model=provider.model("gpt-4o-mini")), others[other]]
     chat = create_agent(provider.model(), middleware=both if is_ours_first else both[::-1])
-    chat.invoke({"messages": [("user", "the " * 12_000)]}, on())
+    chat.invoke(TOO_LONG, on())
     assert [request["model"] for request in provider.requests] == ["gpt-4o-mini"]
+
+
+def test_the_cheaper_model_takes_over_from_an_apology_though_a_guard_was_paid_first(install, provider):
+    @wrap_model_call
+    def guard(request, handler):
+        provider.model("gpt-4o-mini").invoke("Is this safe?")
+        return handler(request)
+
+    chat = agent(
+        install(Budget(usd=0.02)),
+        provider.model(),
+        (),
+        inner=[apologize, guard],
+        cheaper_model=provider.model("gpt-4o-mini"),
+    )
+    assert chat.invoke(TOO_LONG, on())["messages"][-1].response_metadata["model_name"].startswith("gpt-4o-mini")
+
+
+def test_a_switch_to_the_cheaper_model_does_not_hide_a_later_error(install, provider):
+    @tool
+    def work() -> str:
+        """Fail."""
+        raise KeyError("a bug")
+
+    chat = agent(install(Budget(usd=0.02)), provider.model(), [work], cheaper_model=provider.model("gpt-4o-mini"))
+    with pytest.raises(KeyError, match="a bug"):
+        chat.with_fallbacks([RunnableLambda(lambda _: 1 / 0)]).invoke(TOO_LONG, on())
+
+
+def test_a_halt_that_other_middleware_swallows_still_ends_the_run_as_a_halt(install, provider):
+    brake = install(Budget(usd=0.02))
+    assert agent(brake, provider.model(), inner=[apologize]).invoke(TOO_LONG, on())["spend"]["halted"]["unit"] == "usd"
+    with pytest.raises(BudgetExceeded):
+        agent(brake, provider.model(), inner=[apologize], exit_behavior="error").invoke(TOO_LONG, on())
+
+
+def test_a_reply_stands_though_a_check_of_it_does_not_fit(install, provider):
+    @wrap_model_call
+    def check(request, handler):
+        reply = handler(request)
+        with suppress(BudgetExceeded):
+            provider.model().invoke(TOO_LONG["messages"])
+        return reply
+
+    state = agent(install(Budget(usd=0.02)), provider.model(), (), inner=[check]).invoke(GO, on())
+    assert state["messages"][-1].usage_metadata["output_tokens"] == provider.reply_tokens

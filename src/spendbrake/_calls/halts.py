@@ -86,15 +86,15 @@ def raise_if_standing(caller: Caller, hold: Hold) -> None:
 
 
 @contextmanager
-def noting_refusals() -> Iterator[list[Exception]]:
-    """For code that may swallow a refusal."""
+def noting_refusals(*, pass_on: bool = True) -> Iterator[list[Exception]]:
+    """For code that may swallow a refusal. One that is dealt with here is not passed on to such code around it."""
     noted: list[Exception] = []
     token = _noted.set(noted)
     try:
         yield noted
     finally:
         _noted.reset(token)
-        if (outer := _noted.get()) is not None:
+        if pass_on and (outer := _noted.get()) is not None:
             outer += noted
 
 

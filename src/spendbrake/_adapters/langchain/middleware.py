@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable
 from functools import partial
 from types import new_class
 from typing import Annotated, Any, Literal, NotRequired, get_args
@@ -30,6 +29,7 @@ from spendbrake._calls.room import is_warned
 from spendbrake._errors import BudgetExceeded, TooDear, ToolDenied, checked_choice, unretried
 from spendbrake._event import Event
 from spendbrake._io import ASYNC, BLOCKING, IO, complete
+from spendbrake._rules.rules import SCOPE
 
 ExitBehavior = Literal["end", "wrap_up", "error", "interrupt"]
 HaltMessage = str | Callable[[Event], str]
@@ -105,8 +105,10 @@ class SpendMiddleware(AgentMiddleware[Any, Any]):
             owed, graph.owed_halt = graph.owed_halt, None
             if owed:
                 raise owed
-            with _raising_too_dear(step) if may_switch else nullcontext():
+            with noting_refusals(pass_on=False) as noted:
                 response = await io.call_with(current, caller, partial(proceed, request))
+            if noted and _was_swallowed(noted[-1], response):
+                raise noted[-1]
         except TooDear:
             graph.uses_cheaper_model = True
             return await self._model_call(io, request, proceed)
@@ -116,7 +118,7 @@ class SpendMiddleware(AgentMiddleware[Any, Any]):
                 response = await last_answer(io, step.caller.child(is_last_call=True), request, proceed, halt.event)
             await self._end(io, step, halt, has_answer=response is not None)
             return response or ModelResponse([self._notice(halt)])
-        if not getattr(getattr(response, "result", [response])[-1], "tool_calls", None):  # It has answered.
+        if not getattr(_messages_in(response)[-1], "tool_calls", None):  # It has answered.
             graph.savings.clear()
         step.write(await step.carrier.update(io))
         return response
@@ -255,13 +257,14 @@ class SpendMiddleware(AgentMiddleware[Any, Any]):
                     runnable.afunc = partial(guard, ASYNC, async_step)
 
 
-@contextmanager
-def _raising_too_dear(step: _Step) -> Iterator[None]:
-    """Middleware inside ours may swallow it. Its reply stands only if it paid some other model for one."""
-    with noting_refusals() as noted:
-        yield
-    if noted and isinstance(noted[-1], TooDear) and not step.carrier.has_spent:
-        raise noted[-1]
+def _messages_in(response: Any) -> list[Any]:
+    return getattr(response, "result", [response])
+
+
+def _was_swallowed(refusal: Exception, response: Any) -> bool:
+    """Whether middleware inside ours has hidden a halt behind a reply that no model wrote. A scope's is its own."""
+    is_ours = isinstance(refusal, TooDear) or (isinstance(refusal, BudgetExceeded) and refusal.budget != SCOPE)
+    return is_ours and not any(getattr(message, "response_metadata", None) for message in _messages_in(response))
 
 
 def _blocking(step: Callable[..., Any], state: Any, **kwargs: Any) -> Any:
