@@ -248,8 +248,8 @@ def test_an_upload_holds_room_for_each_image_that_it_asks_for(server, install):
 
 
 @pytest.mark.parametrize("client", ["openai", "requests", "json"])
-@pytest.mark.parametrize(("pictures", "fidelity", "billed"), [(16, "low", 16 * 1500), (2, "high", 2 * 7000)])
-def test_an_edit_holds_room_for_each_picture_that_it_sends(server, install, client, pictures, fidelity, billed):
+@pytest.mark.parametrize(("images", "fidelity", "billed"), [(16, "low", 16 * 1500), (2, "high", 2 * 7000)])
+def test_an_edit_holds_room_for_each_image_that_it_sends(server, install, client, images, fidelity, billed):
     brake, held = install(Budget(tokens=10**6, per="service")), []
 
     def note_what_is_held(_request):
@@ -257,12 +257,27 @@ def test_an_edit_holds_room_for_each_picture_that_it_sends(server, install, clie
         return {"created": 0, "data": [], "usage": written(9)}
 
     server.answer = note_what_is_held
-    url, files = f"{server.url}/v1/images/edits", [("tide.png", b"\x89PNG")] * pictures
+    url, files = f"{server.url}/v1/images/edits", [("tide.png", b"\x89PNG")] * images
     fields = {"model": "gpt-image-1.5", "prompt": PROMPT, "quality": "low", "input_fidelity": fidelity}
     if client == "openai":
         server.sdk().images.edit(image=files, **fields)
     elif client == "requests":
         requests.post(url, data=fields, files=[("image[]", file) for file in files])
     else:
-        requests.post(url, json={**fields, "images": [{"file_id": "file-1"}] * pictures})
+        requests.post(url, json={**fields, "images": [{"file_id": "file-1"}] * images})
     assert billed + 1000 < held[0] < 4 * billed
+
+
+@pytest.mark.parametrize("field", ["image", "mask"])
+def test_small_images_in_one_edit_do_not_shrink_the_hold_of_the_next(server, install, field):
+    brake, held = install(Budget(tokens=10**6, per="service")), []
+
+    def note_what_is_held(_request):
+        held.append(brake.status()[0].held)
+        return {"created": 0, "data": [], "usage": {"input_tokens": 300, "output_tokens": 9}}
+
+    server.answer = note_what_is_held
+    for name in ("small", "large"):
+        body = {"model": "gpt-image-1.5", "prompt": PROMPT, "quality": "low", field: {"file_id": name}}
+        requests.post(f"{server.url}/v1/images/edits", json=body)
+    assert min(held) > 1500 + 1000

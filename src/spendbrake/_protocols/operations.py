@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping
+from uuid import uuid4
 
 from msgspec import Raw
 
@@ -14,7 +15,7 @@ from spendbrake._protocols.base import PaidRequest, WireReply
 from spendbrake._protocols.counts import add_media, add_openai, count
 from spendbrake._protocols.gemini import short_name
 from spendbrake._protocols.json_reply import JsonReply, strings_named
-from spendbrake._protocols.json_request import Body, JsonRequest, Target
+from spendbrake._protocols.json_request import Body, JsonRequest, Target, encode
 from spendbrake._protocols.ollama import is_ollama
 from spendbrake._protocols.openai_hosts import host_of, new_request
 from spendbrake._protocols.priced_urls import UnreadReply
@@ -28,7 +29,7 @@ _INPUTS = frozenset(
 _SIZED_BY_PROMPT = ("embeddings", "rerank", "decision")
 # Allowances for one image, by its quality. At its largest size, gpt-image-1 writes 408, 1,584 and 6,240 tokens.
 _IMAGE_TOKENS, _BEST_IMAGE_TOKENS = {"low": 1000, "medium": 3000}, 8000
-_PICTURE = Raw(b'{"type": "image"}')  # of unknown size
+_IMAGE_FIELDS = ("image", "images", "mask", "files")
 _DECISION_TOKENS = 1000  # an allowance
 # OpenAI puts gpt-4o-mini-tts at $0.015 a minute, or 1,250 tokens, and a minute of speech is about 850 characters.
 _SPEECH_TOKENS_PER_CHARACTER = 1.5
@@ -105,7 +106,7 @@ class Operation(JsonRequest):
             images = body.get("n")  # A form gives it as text.
             request.choices = positive(int(images) if text(images).isdecimal() else images) or 1
             request.media = frozenset({"input_image", "output_image"})
-            inputs += _pictures_to_edit(body)
+            inputs += _images_to_edit(body)
         elif request.operation == "speech":
             request.units = {"character": len(text(body.get("input")))}
             if request.model.startswith("gpt-"):
@@ -122,10 +123,11 @@ class Operation(JsonRequest):
         return super().reader(headers, asked_for_usage)
 
 
-def _pictures_to_edit(body: Body) -> list[Raw]:
-    """At high fidelity a picture takes up to 6,240 tokens more, so it counts as two."""
-    number = len(body.items("images")) + len(body.items("files"))
-    return [_PICTURE] * number * (2 if body.get("input_fidelity") == "high" else 1)
+def _images_to_edit(body: Body) -> list[Raw]:
+    """Each is of unknown size. At high fidelity one takes up to 6,240 tokens more, so it counts as two."""
+    number = sum(len(body.items(name)) for name in _IMAGE_FIELDS) * (2 if body.get("input_fidelity") == "high" else 1)
+    # With a name of its own, or the provider's count of an earlier image would be taken for its size.
+    return [Raw(encode({"type": "image", "id": uuid4().hex})) for _ in range(number)]
 
 
 def in_openai_style(operation: str, *needs: str, provider: str = "") -> Describer:
