@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, get_args
 
 from spendbrake._adapters import hooks, http, langchain, threads, workers
 from spendbrake._adapters.http import unseen
@@ -34,6 +34,7 @@ from spendbrake._rules.labels import BUILT_IN_LABELS, label_value
 from spendbrake._rules.queries import with_tiers
 from spendbrake._rules.records import Decision
 from spendbrake._rules.rules import METER, OPERATOR, Rule, rules_for
+from spendbrake._rules.windows import Window
 from spendbrake._settings import Settings, load_settings
 from spendbrake._telemetry import open_destination
 
@@ -320,10 +321,19 @@ def _check_scope(thread: object, labels: Mapping[str, object], rule_set: RuleSet
             raise TypeError(f"No budget reads the label {name!r}. Did you mean {meant!r}?")
 
 
+def _check_per(per: tuple[str, ...]) -> None:
+    for label in per:
+        if label in get_args(Window):
+            raise ValueError(f"per={label!r} names a label. For a budget that resets, pass window={label!r}.")
+        if nearest(label, ["thread"], likeness=0.8):
+            raise ValueError(f"per={label!r} names a label. Did you mean 'thread'?")
+
+
 def _checked_rules(settings: Settings) -> tuple[Rule, ...]:
     rules = rules_for(settings.budgets)
     for rule in rules:
         if rule.enforce and not settings.ledger_named and not {"thread", "run"} & set(rule.per):
+            _check_per(rule.per)
             raise ValueError(
                 f"Budget {rule.name!r} is wider than a thread, and the default ledger counts this host only. "
                 'Name one: ledger="postgresql://..." for a fleet, or ledger="sqlite:///ledger.db" if there is one host.'

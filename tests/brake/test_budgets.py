@@ -237,3 +237,27 @@ def test_the_recursion_limit_is_reported_as_a_halt_on_steps(mode, install):
         invoke(mode, agent(brake, runaway()), GO, {**on(), "recursion_limit": 7})
     [halt] = wait_until(lambda: events)
     assert (halt.kind, halt.unit, halt.limit, halt.thread) == ("halt", "steps", 7, "t")
+
+
+def test_a_model_may_be_named_with_its_provider_as_langchain_does(install, provider):
+    budget = Budget(model_calls=1, where={"model": "openai:gpt-4o"})
+    brake = install(budget, prices={"openai:gpt-4o": Price(input=0, output=1)})
+    provider.model().invoke("Go.", on())
+    assert brake.spend().usd == Decimal(provider.reply_tokens) / 10**6
+    provider.model("gpt-4o-mini").invoke("Go.", on())
+    brake.stop(model="openai:gpt-4o-mini")
+    for name, reason in ("gpt-4o", "limit"), ("gpt-4o-mini", "stop"):
+        with pytest.raises(BudgetExceeded) as halt:
+            provider.model(name).invoke("Go.", on())
+        assert halt.value.reason == reason
+
+
+def test_two_providers_prices_for_one_name_are_refused(install):
+    with pytest.raises(ValueError, match="two prices for 'gpt-4o'"):
+        install(prices={"openai:gpt-4o": Price(1, 2), "azure_openai:gpt-4o": Price(2, 4)})
+
+
+@pytest.mark.parametrize(("per", "advice"), [("day", "window='day'"), ("thred", "Did you mean 'thread'")])
+def test_a_slip_in_per_is_named(per, advice):
+    with pytest.raises(ValueError, match=advice):
+        spendbrake.Brake(Budget(usd=1, per=per))

@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from spendbrake._journal import Source
+from spendbrake._model_names import without_provider
 from spendbrake._money import Number
 from spendbrake._pricing.markups import NO_MARKUP, Markup, ReportedCosts, divide_up
 from spendbrake._pricing.price import Price
@@ -259,4 +260,8 @@ def _checked(prices: object) -> dict[str, Price]:
             raise TypeError(f"prices[{name!r}] is {price!r}, not a Price. {fix}")
         if (first := seen.setdefault(name.lower(), name)) != name:
             raise ValueError(f"prices names both {first!r} and {name!r}, and case is ignored. Keep one of them.")
-    return dict(prices)
+    as_sent: dict[str, Price] = {}
+    for name, price in prices.items():
+        if (sent := without_provider(name.lower())) not in seen and as_sent.setdefault(sent, price) != price:
+            raise ValueError(f"prices has two prices for {sent!r}, and the provider in {name!r} is ignored. Keep one.")
+    return {**prices, **as_sent}

@@ -14,7 +14,7 @@ from spendbrake._errors import nearest
 from spendbrake._journal import UNITS, Account, Limit
 from spendbrake._ledger import UNLIMITED, Balance, Claim
 from spendbrake._rules.accounts import SERVICE, display_name, lifetime_account, rule_account
-from spendbrake._rules.labels import BUILT_IN_LABELS
+from spendbrake._rules.labels import BUILT_IN_LABELS, has_label
 from spendbrake._rules.overrides import Override, limits_in_force, read_shared, unexpired
 from spendbrake._rules.rules import METER, OPERATOR, STOP, Rule, read_note
 from spendbrake._rules.stops import stop_on
@@ -117,7 +117,7 @@ class Coverage:
                 # Calls that lack a label share the account of the empty value, so nothing is unlimited for want of one.
                 own = {name: labels.get(name, "") for name in rule.per}
                 lifetimes.append(lifetime_account(own, idle_seconds))
-                if all(labels.get(label) in values for label, values in rule.where.items()):
+                if all(any(has_label(labels, name, each) for each in wanted) for name, wanted in rule.where.items()):
                     account, resets_at = rule_account(rule, lifetimes[-1], now)
                     tier = labels.get(rule.tier or "", "")
                     self._rules.append((rule, own, tier, watched.setdefault(account, len(watched)), resets_at))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from enum import Enum
+
+from spendbrake._model_names import without_provider
 
 # Labels that describe the action itself, and so are never read from a config.
 BUILT_IN_LABELS = ("model", "tool", "agent", "node")
@@ -14,6 +17,11 @@ _LONGEST_LABEL = 256
 def label_name(name: str) -> str:
     """LangGraph's name for the thread is as good as ours."""
     return "thread" if name == "thread_id" else name
+
+
+def has_label(labels: Mapping[str, str], name: str, wanted: str) -> bool:
+    value = labels.get(name)
+    return value == wanted or (name == "model" and value == without_provider(wanted))
 
 
 def label_value(value: object) -> str:

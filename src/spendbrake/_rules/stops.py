@@ -11,7 +11,7 @@ from typing import NamedTuple
 from spendbrake._ledger import Change, Ledger, Selection
 from spendbrake._ledger.totals import read_labels
 from spendbrake._rules.accounts import SERVICE, display_name, note_key
-from spendbrake._rules.labels import BUILT_IN_LABELS, label_value
+from spendbrake._rules.labels import BUILT_IN_LABELS, has_label, label_value
 from spendbrake._rules.overrides import STOPPED, Override, change_now, read_shared
 from spendbrake._rules.rules import edit_note, read_note
 
@@ -27,7 +27,7 @@ def stop_on(labels: Mapping[str, str], thread_note: str, shared_note: str) -> St
         if each.budget == STOPPED:
             return Stop({"thread": labels.get("thread", "")}, each.reason)
     for each in read_shared(shared_note):
-        if each.budget == STOPPED and each.labels.items() <= labels.items():
+        if each.budget == STOPPED and all(has_label(labels, *label) for label in each.labels.items()):
             return Stop(each.labels, each.reason)
     return None
 
