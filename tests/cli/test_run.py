@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 import venv
 from decimal import Decimal
 from functools import partial
@@ -115,6 +116,7 @@ def test_grandchildren_share_one_cap(spawn):
     *_, row, halt = result.stderr.splitlines()
     assert (row.split()[0], row.split()[-1]) == ("Total", format_usd(provider.usd))
     assert halt.startswith("Halted: Budget 'spendbrake run' has spent")
+    assert halt.endswith("a higher --max-cost.")
     assert total() == provider.usd
 
 
@@ -242,6 +244,38 @@ def test_request_price_caps_a_paid_search(spawn, provider):
 def test_bad_request_price_is_refused_before_the_command_starts(typed):
     result = command("run", "--request-price", typed, "--", "touch", "started")
     assert (result.status, "--request-price" in result.err, Path("started").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("flag", [["--max-cost", "1"], ["--max-tokens=9"]])
+def test_limit_after_the_command_is_refused_unless_it_is_plainly_the_commands(flag):
+    refused = command("run", "true", *flag)
+    assert (refused.status, "would cap nothing" in refused.err) == (2, True)
+    assert command("run", "--", "true", *flag).status == 0
+
+
+KILLED = """
+import os, sys, threading, time, urllib3
+ask = dict(model="gpt-4o", messages=[{"role": "user", "content": "Go."}])
+for _ in range(4):
+    threading.Thread(target=urllib3.request, args=("POST", sys.argv[1]), kwargs=dict(json=ask)).start()
+while not os.path.exists("sent"):
+    time.sleep(0.01)
+time.sleep(0.3)  # for the others to reach their wait
+os._exit(0)
+"""
+
+
+@pytest.mark.promise(number=4)
+def test_killed_program_is_charged_only_for_the_call_that_it_sent_and_only_what_that_was_allowed(provider, monkeypatch):
+    provider.seconds = 60
+    words = ["run", "--max-cost", "0.005", "--", PYTHON, "-c", KILLED, f"{provider.url}/chat/completions"]
+    with subprocess.Popen([*SPENDBRAKE, *words], stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: provider.received)
+        Path("sent").touch()
+        said = process.stderr.read()
+    assert ("No call was finished" in said, "outside any run" in said) == (True, False)
+    monkeypatch.setattr(time, "time_ns", lambda now=time.time_ns: now() + 60 * 10**9)  # Its hold expires.
+    assert Decimal("0.004") < total() <= Decimal("0.005")
 
 
 def test_connection_that_no_hook_made_is_named_at_the_end(spawn, provider):

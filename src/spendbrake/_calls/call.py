@@ -65,8 +65,10 @@ class Call:
         for meter in meters:
             meter.start()
             stores.setdefault(meter.store, []).append(meter)
-        # In the order that every call uses, so that none wait in a circle.
-        self.holds = [self._new_hold(stores[store]) for store in sorted(stores)]  # type: ignore[type-var]
+        # In the order that every call uses, so that none wait in a circle. A command's cap comes first: a call that
+        # is killed while it waits there must not be charged an estimate on the ledger that lasts.
+        in_order = sorted(stores.values(), key=lambda group: (not group[0].is_temporary, group[0].store))
+        self.holds = list(map(self._new_hold, in_order))
         span = caller.span
         while span is not None and span.first_caller is None:
             span.first_caller, span = replace(caller, span=None, holds=(), model=None), span.parent
@@ -94,7 +96,7 @@ class Call:
         try:
             await self.complete_labels(io)
             for hold in self.holds:
-                if may_lack_a_payer and hold.meter.enforces and hold.entry.thread == process_thread():
+                if may_lack_a_payer and hold.meter.limits_threads and hold.entry.thread == process_thread():
                     warn_of_no_payer()
                 if run.halts:
                     await io.run(halts.raise_if_standing, self.caller, hold)

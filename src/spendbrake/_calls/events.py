@@ -23,7 +23,7 @@ from spendbrake._rules.accounts import UNNAMED_PREFIX
 from spendbrake._rules.budget import from_count
 from spendbrake._rules.coverage import Clause, part_of
 from spendbrake._rules.remedy import command_line, raised_limit
-from spendbrake._rules.rules import COMMAND_BUDGET, SCOPE, STOP
+from spendbrake._rules.rules import COMMAND_BUDGET, COMMAND_FLAGS, SCOPE, STOP
 
 log = logging.getLogger("spendbrake")
 
@@ -175,14 +175,17 @@ def _use(limit: Limit, spent: int) -> str:
         amounts = f"spent {format_usd(used)} of {format_usd(allowed)}"
     else:
         amounts = f"used {used:,f} of {allowed:,f} {limit.unit.replace('_', ' ')}"
-    return f"Budget {limit.budget!r} has {amounts} for {limit.account!r}"
+    whose = "" if limit.budget == COMMAND_BUDGET else f" for {limit.account!r}"
+    return f"Budget {limit.budget!r} has {amounts}{whose}"
 
 
 def _remedy(meter: Meter, clause: Clause, spent: int, needed_nanousd: int) -> str:
     limit, labels = clause.limit, clause.labels
     if limit.budget == SCOPE:
         return "The rest of its block is refused, and the run goes on after it."
-    if "run" in labels or limit.budget == COMMAND_BUDGET or labels.get("thread", "").startswith(UNNAMED_PREFIX):
+    if limit.budget == COMMAND_BUDGET:
+        return f"To go on, run it again with a higher {COMMAND_FLAGS[limit.unit]}."
+    if "run" in labels or labels.get("thread", "").startswith(UNNAMED_PREFIX):
         return "To go on, raise the budget's limit and run it again."
     raised = raised_limit(limit.unit, limit.limit, spent, needed_nanousd)
     if not limit.limit:  # An operator has closed the account, so the budget's own limit is the one to go back to.

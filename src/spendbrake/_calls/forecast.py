@@ -58,13 +58,16 @@ class Forecast:
             self.size = self._estimator.counted(self.size, counted)
         self.prompt_tokens, self.is_counted = self.size.tight, True
 
-    def bid(self, hold: Hold, *, longest: int, shortest: int, takes_all: bool, is_last: bool) -> Bid:
-        """For a reply of `shortest` to `longest` tokens. With `takes_all` it wants all the room, not a share."""
+    def bid(self, hold: Hold, *, longest: int, allowed: int, shortest: int, takes_all: bool, is_last: bool) -> Bid:
+        """For a reply of `shortest` to `longest` tokens, of which other ledgers have `allowed` so many.
+
+        With `takes_all` it wants all the room, not a share.
+        """
         request, history, known = self.request, self.history(hold), self.quote(hold)
         quote, likely = known or _FREE, self.size.likely
         least = min(longest, max(request.least_reply_limit, _SHORTEST_USEFUL_REPLY, shortest))
         floor = longest if takes_all or not request.boundable else max(history.floor(request.streams), 2 * least)
-        typical = min(history.typical_reply, longest) * request.choices
+        typical = min(history.typical_reply, allowed) * request.choices
         unforeseen, allowance, untried = self._unforeseen(history, known)
         slack = 0 if self.is_counted else self.prompt_tokens - likely
         nanousd = _nanousd(quote, self.prompt_tokens, 0) + unforeseen[USD]

@@ -86,6 +86,7 @@ class Meter:
     def _follow(self, rule_set: RuleSet) -> None:
         self.rule_set = rule_set
         self.enforces = any(rule.enforce for rule in rule_set.rules)
+        self.limits_threads = any(rule.enforce and rule.limits and "thread" in rule.per for rule in rule_set.rules)
         self.can_halt = self.enforces  # A policy, or a scope with limits, can too.
         self.coverages: dict[object, Coverage] = {}
         # A stop may name any built-in label, though no budget does.

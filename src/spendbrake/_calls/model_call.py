@@ -114,8 +114,15 @@ class ModelCall(Call):
         shortest = max(self._cut_at * 5 // 4, SHORTEST_LAST_ANSWER * caller.is_last_call, longest * is_whole)
         if caller.saves_for and forecast.is_chat:
             caller.saves_for.keep(hold, forecast.last_call(hold))
+        earlier = self.holds[: self.holds.index(hold)]
+        allowed = min([longest, *(each.grant.reply_tokens for each in earlier if each.taken)])
         return forecast.bid(
-            hold, longest=longest, shortest=shortest, takes_all=self._cut_at > 0, is_last=caller.is_last_call
+            hold,
+            longest=longest,
+            allowed=allowed,
+            shortest=shortest,
+            takes_all=self._cut_at > 0,
+            is_last=caller.is_last_call,
         )
 
     def facts(self, hold: Hold) -> dict[str, Any]:

@@ -63,14 +63,14 @@ def show_breakdown(
         Screen(stderr=form != "table").line(styled(warning, "warned"))
 
 
-def print_by_model(screen: Screen, ledger: Ledger) -> None:
+def print_by_model(screen: Screen, ledger: Ledger) -> bool:
+    """Returns whether there was any charge to print."""
     sums = ledger.summarize(["provider", "name"])
     if groups := sorted(
         ((key, spent) for key, spent in sums.items() if spent.is_charge), key=lambda g: (-g[1].nanousd, g[0])
     ):
         print_groups(screen, ("provider", "model"), groups, groups)
-    else:
-        screen.line("No model or tool was called.")
+    return bool(groups)
 
 
 def print_other_services(screen: Screen, service: Service) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
 
     from spendbrake._ledger import Ledger
     from spendbrake._run.cap import Cap
-
-_FLAGS = ("--max-cost", "--max-tokens", "--max-model-calls", "--max-tool-calls", "--max-seconds")
 
 
 def run(
@@ -38,12 +37,20 @@ def run(
     Exits with 3 if a budget halted it, and otherwise with the command's own status.
     """
     from spendbrake._ledger import open_ledger
+    from spendbrake._rules.rules import COMMAND_FLAGS
     from spendbrake._run.cap import CAP_SERVICE, HALTED, new_cap
     from spendbrake._run.launch import launch
     from spendbrake._settings import load_settings
     from spendbrake._settings.values import located, number
 
-    limits = read_limits(_FLAGS, max_cost, max_tokens, max_model_calls, max_tool_calls, max_seconds)
+    flags = tuple(COMMAND_FLAGS.values())
+    limits = read_limits(flags, max_cost, max_tokens, max_model_calls, max_tool_calls, max_seconds)
+    misplaced = [word for word in command if word.partition("=")[0] in flags]
+    if misplaced and not limits and sys.argv[-len(command) - 1] != "--":
+        raise ValueError(
+            f"{misplaced[0]} comes after the command, so it would cap nothing. Put it before the command. "
+            "If it is the command's own flag, put -- before the command."
+        )
     settings = load_settings(service=service, ledger=ledger, request_prices=_read_prices(request_price or []) or None)
     with located("--spin-seconds"):
         patience = float(number(spin_seconds))
@@ -91,8 +98,9 @@ def _summarize(cap: Cap, cap_ledger: Ledger) -> None:
     cap_ledger.expire()
     screen = Screen(stderr=True)
     screen.line()
-    print_by_model(screen, cap_ledger)
     [balance] = cap_ledger.read([lifetime_account({}, None)])
+    if not print_by_model(screen, cap_ledger):
+        screen.line("No call was finished." if any(balance.held) else "No model or tool was called.")
     if held := balance.held[0]:
         most = text.amount("usd", from_count("usd", held))
         screen.line(styled(f"Calls that were in flight at the end may cost up to {most} more.", "warned"))

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from spendbrake._errors import LedgerError
-from spendbrake._journal import Unit
+from spendbrake._journal import UNITS, Unit
 from spendbrake._ledger import Change, Ledger
 from spendbrake._money import NANO_PER_USD
 from spendbrake._rules.budget import Budget
@@ -67,6 +67,7 @@ STOP = Rule("stop", (), {})
 
 # The budget of `spendbrake run`, whose ledger ends with the command.
 COMMAND_BUDGET = "spendbrake run"
+COMMAND_FLAGS = {unit: "--max-cost" if unit == "usd" else f"--max-{unit.replace('_', '-')}" for unit in UNITS}
 
 # The budget of a `brake.scope()` block, and the label that names its account.
 SCOPE = "scope"
