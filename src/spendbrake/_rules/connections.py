@@ -15,13 +15,13 @@ _NOTE = "unseen-connections"
 _MOST_HOSTS = 32
 
 
-class Connection(Struct, frozen=True):
+class Unseen(Struct, frozen=True):
     host: str
     at_ns: int
 
 
-def noted(ledger: Ledger) -> list[Connection]:
-    return read_note(ledger.note(_NOTE), Connection)
+def noted(ledger: Ledger) -> list[Unseen]:
+    return read_note(ledger.note(_NOTE), Unseen)
 
 
 def explain(host: str) -> str:
@@ -32,8 +32,8 @@ def explain(host: str) -> str:
 
 
 def note(ledger: Ledger, host: str) -> None:
-    def edit(known: list[Connection]) -> list[Connection]:
-        return [*(each for each in known if each.host != host), Connection(host, time.time_ns())][-_MOST_HOSTS:]
+    def edit(known: list[Unseen]) -> list[Unseen]:
+        return [*(each for each in known if each.host != host), Unseen(host, time.time_ns())][-_MOST_HOSTS:]
 
     with suppress(LedgerError):  # It is in the log, and the connection must go on.
-        edit_note(ledger, _NOTE, Connection, edit)
+        edit_note(ledger, _NOTE, Unseen, edit)

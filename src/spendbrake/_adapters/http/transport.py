@@ -47,9 +47,9 @@ class Transport(ABC):
     can_change = True  # False where it carries a signature that we cannot make again
 
     @property
+    @abstractmethod
     def form(self) -> Form:
         """The fields of a multipart upload."""
-        return []
 
     @abstractmethod
     def send(self, body: bytes | None = None) -> Any:
