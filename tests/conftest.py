@@ -13,17 +13,18 @@ from tests.support.programs import STARTUP
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin for a tenth of a second in each that imports NumPy.
 gc.set_threshold(100_000)  # Collections during the import of LangChain and the SDKs find nothing to free.
 
 # The parts that take longest or wait most start first, so that the run does not end on one core.
-FIRST = ("ledger", "cli", "stack", "console", "manual", "wire", "simulation", "brake")
+FIRST = ("ledger", "cli", "stack", "console", "manual", "brake", "simulation", "telemetry", "wire", "estimate")
 # One worker runs each file, and each of these groups, so that servers start and SDKs load only once.
 GROUPS = {"ledger": "ledgers", "pricing": "SDKs", "test_clients.py": "SDKs", "test_real_clients.py": "SDKs"}
 
 
 def pytest_xdist_auto_num_workers(config):
     """Tests often wait for a server, so there are workers to spare. Those that are named run in this process."""
-    return min(os.cpu_count() + 2, 8) if config.args_source is config.ArgsSource.TESTPATHS else 0
+    return min(os.cpu_count() + 3, 8) if config.args_source is config.ArgsSource.TESTPATHS else 0
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

@@ -1,6 +1,8 @@
 import os
+import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 
@@ -10,6 +12,24 @@ from tests.support.commands import command
 @pytest.fixture
 def cli():
     return command
+
+
+@pytest.fixture
+def run(capfd):
+    """`spendbrake run` in this process. Its command is a real child, whose output comes before the summary."""
+    handlers = {number: signal.getsignal(number) for number in signal.Signals}
+
+    def run(*words, env=None):
+        capfd.readouterr()
+        with patch.dict(os.environ, env or {}):
+            ours = command("run", *words)
+        out, err = capfd.readouterr()
+        return subprocess.CompletedProcess(words, ours.status, out + ours.out, err + ours.err)
+
+    yield run
+    for number, handler in handlers.items():
+        if signal.getsignal(number) != handler:
+            signal.signal(number, handler)
 
 
 @pytest.fixture

@@ -122,8 +122,8 @@ def test_grandchildren_share_one_cap(spawn):
 
 @pytest.mark.promise(number=5)
 @pytest.mark.parametrize("how", ["install", "Brake"])
-def test_program_with_its_own_brake_is_capped_at_its_own_prices_and_counted_once(spawn, how):
-    result = spawn("run", "--max-cost", "0.05", "--", PYTHON, "-c", OWN_BRAKE.format(how=how))
+def test_program_with_its_own_brake_is_capped_at_its_own_prices_and_counted_once(run, how):
+    result = run("--max-cost", "0.05", "--", PYTHON, "-c", OWN_BRAKE.format(how=how))
     assert result.returncode == 3
     assert Decimal("0.03") < total("--ledger", "sqlite:///own.db") <= Decimal("0.05")
     assert total() == 0
@@ -139,9 +139,9 @@ def test_program_with_its_own_brake_is_capped_at_its_own_prices_and_counted_once
     ],
     ids=["model", "tool", "own brake"],
 )
-def test_halt_by_the_cap_is_reported_and_exported_once(spawn, tmp_path, flag, setup):
+def test_halt_by_the_cap_is_reported_and_exported_once(run, tmp_path, flag, setup):
     with SidecarProcess(tmp_path / "sidecar") as sidecar:
-        result = spawn("run", flag, "2", "--", *runaway(setup), env={"SPENDBRAKE_OTLP_ENDPOINT": sidecar.url})
+        result = run(flag, "2", "--", *runaway(setup), env={"SPENDBRAKE_OTLP_ENDPOINT": sidecar.url})
         metrics = sidecar.metrics()
     assert result.returncode == 3
     assert halts() == [("spendbrake run", "2")]
@@ -150,13 +150,13 @@ def test_halt_by_the_cap_is_reported_and_exported_once(spawn, tmp_path, flag, se
     assert (alert.labels["budget"], alert.labels["thread_id"]) == ("spendbrake run", "t1")
 
 
-def test_halt_by_the_cap_is_recorded_although_the_process_ends_abruptly(spawn):
+def test_halt_by_the_cap_is_recorded_although_the_process_ends_abruptly(run):
     program = (
         "import os; from spendbrake.testing import ScriptedModel\n"
         "try: ScriptedModel().invoke('hi', {'configurable': {'thread_id': 't1'}})\n"
         "finally: os._exit(0)"
     )
-    assert spawn("run", "--max-model-calls", "0", "--", PYTHON, "-c", program).returncode == 3
+    assert run("--max-model-calls", "0", "--", PYTHON, "-c", program).returncode == 3
     assert halts() == [("spendbrake run", "0")]
 
 
@@ -168,11 +168,11 @@ def test_halt_by_the_cap_is_recorded_although_the_process_ends_abruptly(spawn):
         ("policy=lambda action: spendbrake.Decision.deny()", 0),
     ],
 )
-def test_programs_own_budget_sets_the_status_but_its_policy_and_step_limit_do_not(spawn, arguments, status):
-    assert spawn("run", "--max-cost", "9", "--", *runaway(f"spendbrake.install({arguments})")).returncode == status
+def test_programs_own_budget_sets_the_status_but_its_policy_and_step_limit_do_not(run, arguments, status):
+    assert run("--max-cost", "9", "--", *runaway(f"spendbrake.install({arguments})")).returncode == status
 
 
-def test_halt_of_a_block_is_not_the_commands(spawn):
+def test_halt_of_a_block_is_not_the_commands(run):
     program = """
 import spendbrake, spendbrake.testing
 try:
@@ -181,7 +181,7 @@ try:
 except spendbrake.BudgetExceeded as halt:
     print(halt.budget)
 """
-    result = spawn("run", "--max-cost", "9", "--", PYTHON, "-c", program)
+    result = run("--max-cost", "9", "--", PYTHON, "-c", program)
     assert (result.returncode, result.stdout) == (0, "scope\n")
 
 
@@ -223,20 +223,20 @@ for _ in range(9):
 
 @pytest.mark.promise(number=1)
 @pytest.mark.parametrize("client", ["openai", "requests", "httpx", "aiohttp", "boto3"])
-def test_program_with_no_langchain_is_capped_from_its_first_call_and_never_imports_it(spawn, provider, client):
+def test_program_with_no_langchain_is_capped_from_its_first_call_and_never_imports_it(run, provider, client):
     provider.reply_tokens = 16_000
     if client == "boto3":
         provider.rates, provider.aws_secret = (Decimal(3), Decimal(15)), "secret"
     words = [PYTHON, "-c", WITHOUT_LANGCHAIN, provider.origin, client]
-    result = spawn("run", "--max-cost", "0.05", "--", *words, env={"AWS_EC2_METADATA_DISABLED": "true"})
+    result = run("--max-cost", "0.05", "--", *words, env={"AWS_EC2_METADATA_DISABLED": "true"})
     assert (result.returncode, result.stdout) == (3, "False\n")
     assert Decimal("0.04") < total() == provider.usd <= Decimal("0.05")
 
 
-def test_request_price_caps_a_paid_search(spawn, provider):
+def test_request_price_caps_a_paid_search(run, provider):
     program = f"import requests\nfor _ in range(9): requests.get('{provider.origin}/search')"
     price = f"127.0.0.1:{provider.port}/search=$0.008"
-    result = spawn("run", "--max-cost", "0.02", "--request-price", price, "--", PYTHON, "-c", program)
+    result = run("--max-cost", "0.02", "--request-price", price, "--", PYTHON, "-c", program)
     assert (result.returncode, provider.searches, total()) == (3, 2, provider.usd)
 
 
@@ -278,14 +278,14 @@ def test_killed_program_is_charged_only_for_the_call_that_it_sent_and_only_what_
     assert Decimal("0.004") < total() <= Decimal("0.005")
 
 
-def test_connection_that_no_hook_made_is_named_at_the_end(spawn, provider):
+def test_connection_that_no_hook_made_is_named_at_the_end(run, provider):
     program = f"""
 import socket, urllib.request
 resolve = socket.getaddrinfo
 socket.getaddrinfo = lambda _, *rest: resolve("127.0.0.1", *rest)
 urllib.request.urlopen("http://test.openai.azure.com:{provider.port}/search")
 """
-    result = spawn("run", "--max-cost", "1", "--", PYTHON, "-c", program, env={"no_proxy": "*"})
+    result = run("--max-cost", "1", "--", PYTHON, "-c", program, env={"no_proxy": "*"})
     assert (result.returncode, provider.searches) == (0, 1)
     assert "Not capped: A connection to test.openai.azure.com" in result.stderr
 
@@ -308,12 +308,12 @@ finally:
     ("limit", "caught", "said"),
     [("flag", "Exception", "saved\n"), ("settings", "Exception", "saved\n"), ("flag", "BaseException", "")],
 )
-def test_program_that_swallows_its_halt_and_spins_is_ended(spawn, provider, limit, caught, said):
+def test_program_that_swallows_its_halt_and_spins_is_ended(run, provider, limit, caught, said):
     flags, variables = (
         (["--max-model-calls", "1"], {}) if limit == "flag" else ([], {"SPENDBRAKE_BUDGET_MODEL_CALLS": "1"})
     )
     words = [PYTHON, "-c", SPINNER.format(tries="itertools.count()", caught=caught), provider.url]
-    result = spawn("run", *flags, "--spin-seconds", "0", "--", *words, env=variables, timeout=120)
+    result = run(*flags, "--spin-seconds", "0", "--", *words, env=variables)
     assert (result.returncode, result.stdout, provider.calls) == (3, said, 1)
     assert "It was ended, because it went on trying" in result.stderr
 
@@ -332,38 +332,38 @@ for _ in range(200):
 """
 
 
-def test_program_that_spins_is_ended_though_its_refused_runs_use_up_more_seconds(spawn):
-    result = spawn("run", "--max-seconds", "0.05", "--spin-seconds", "0", "--", PYTHON, "-c", SLOW_SPINNER)
+def test_program_that_spins_is_ended_though_its_refused_runs_use_up_more_seconds(run):
+    result = run("--max-seconds", "0.05", "--spin-seconds", "0", "--", PYTHON, "-c", SLOW_SPINNER)
     assert (result.returncode, "It was ended" in result.stderr) == (3, True)
 
 
-def test_program_that_is_refused_for_the_rest_of_its_batch_finishes(spawn, provider):
+def test_program_that_is_refused_for_the_rest_of_its_batch_finishes(run, provider):
     words = [PYTHON, "-c", SPINNER.format(tries="range(40)", caught="Exception"), provider.url]
-    result = spawn("run", "--max-model-calls", "1", "--spin-seconds", "100", "--", *words)
+    result = run("--max-model-calls", "1", "--spin-seconds", "100", "--", *words)
     assert (result.returncode, "It was ended" in result.stderr, "Traceback" in result.stderr) == (3, False, False)
 
 
-def test_limit_of_zero_stops_a_capped_command(spawn):
+def test_limit_of_zero_stops_a_capped_command(run):
     stop = f"import subprocess; subprocess.run({[*SPENDBRAKE, 'limit', '--thread', 't1', '--usd', '0']})"
-    assert spawn("run", "--max-cost", "9", "--", *runaway(in_tool=stop)).returncode == 3
+    assert run("--max-cost", "9", "--", *runaway(in_tool=stop)).returncode == 3
     assert halts() == [("operator", "0")]
     assert total() < Decimal("0.02")
 
 
-def test_nested_run_cannot_lift_the_cap_around_it(spawn):
+def test_nested_run_cannot_lift_the_cap_around_it(run):
     inner = [*SPENDBRAKE, "run", "--max-model-calls", "5", "--", PYTHON, "-c", CALLS]
-    result = spawn("run", "--max-model-calls", "2", "--", *inner)
+    result = run("--max-model-calls", "2", "--", *inner)
     assert (result.returncode, result.stdout.split()) == (3, ["1", "2"])
 
 
-def test_budget_in_the_settings_halts_the_command_too(spawn):
-    result = spawn("run", "--", PYTHON, "-c", CALLS, env={"SPENDBRAKE_BUDGET_MODEL_CALLS": "1"})
+def test_budget_in_the_settings_halts_the_command_too(run):
+    result = run("--", PYTHON, "-c", CALLS, env={"SPENDBRAKE_BUDGET_MODEL_CALLS": "1"})
     assert (result.returncode, result.stdout.split()) == (3, ["1"])
 
 
 @pytest.mark.promise(number=5)
 @pytest.mark.parametrize("own", ["Brake(ledger='memory://').scope()", "install(ledger='memory://')"])
-def test_settings_still_cover_the_calls_that_the_programs_own_brake_does_not(spawn, provider, own):
+def test_settings_still_cover_the_calls_that_the_programs_own_brake_does_not(run, provider, own):
     program = f"""
 import httpx, spendbrake
 messages = [{{"role": "user", "content": "Hi"}}]
@@ -374,7 +374,7 @@ with spendbrake.{own}:
 for _ in range(5):
     call()
 """
-    result = spawn("run", "--", PYTHON, "-c", program, env={"SPENDBRAKE_BUDGET_MODEL_CALLS": "2"})
+    result = run("--", PYTHON, "-c", program, env={"SPENDBRAKE_BUDGET_MODEL_CALLS": "2"})
     assert (result.returncode, provider.calls, total()) == (3, 3, provider.usd * 2 / 3)
 
 
@@ -388,9 +388,9 @@ for _ in range(5):
         "list(f.ThreadPoolExecutor().map(__import__, ['langchain_core.messages', 'langchain_core.tools']))",
     ],
 )
-def test_cap_attaches_whatever_is_imported_first(spawn, first):
+def test_cap_attaches_whatever_is_imported_first(run, first):
     program = f"{QUICKLY}{first}\n{CALLS}"
-    result = spawn("run", "--max-model-calls", "1", "--", "env", "PYTHONPATH=.", PYTHON, "-c", program)
+    result = run("--max-model-calls", "1", "--", "env", "PYTHONPATH=.", PYTHON, "-c", program)
     assert (result.returncode, result.stdout.split()) == (3, ["1"])
 
 
@@ -405,40 +405,40 @@ def test_streams_status_and_sitecustomize_pass_through_and_nothing_heavy_loads(s
     assert (result.returncode, result.stdout) == (7, "hello theirs False\n")
 
 
-def test_import_errors_and_warnings_read_as_they_do_without_the_watch(spawn):
+def test_import_errors_and_warnings_read_as_they_do_without_the_watch(run):
     Path("old.py").write_text("import warnings; warnings.warn('old', stacklevel=2); import absent")
     plain = subprocess.run([PYTHON, "-c", "import old"], capture_output=True, text=True)
     assert "<string>:1: UserWarning" in plain.stderr
-    assert spawn("run", "--", PYTHON, "-c", "import old").stderr.startswith(plain.stderr)
+    assert run("--", PYTHON, "-c", "import old").stderr.startswith(plain.stderr)
 
 
 @pytest.mark.parametrize("module", ["langchain_core", "openai", "google.genai"])
-def test_langchain_or_an_sdk_where_spendbrake_is_missing_fails_with_the_fix(spawn, module):
+def test_langchain_or_an_sdk_where_spendbrake_is_missing_fails_with_the_fix(run, module):
     venv.create("bare", symlinks=True)
     Path(module.replace(".", "/")).mkdir(parents=True)
     program = f"try:\n    import {module}\nexcept BaseException:\n    pass\nprint('uncapped')"
-    result = spawn("run", "--max-cost", "1", "--", "bare/bin/python", "-c", program)
+    result = run("--max-cost", "1", "--", "bare/bin/python", "-c", program)
     assert (result.returncode, result.stdout) == (2, "")
     assert "bare/bin/python -m pip install ." in result.stderr
 
 
-def test_any_other_program_where_spendbrake_is_missing_goes_on_and_is_named(spawn, provider):
+def test_any_other_program_where_spendbrake_is_missing_goes_on_and_is_named(run, provider):
     venv.create("bare", symlinks=True)
     program = f"import urllib.request; print(urllib.request.urlopen('{provider.origin}/search').status)"
-    result = spawn("run", "--max-cost", "1", "--", "bare/bin/python", "-c", program)
+    result = run("--max-cost", "1", "--", "bare/bin/python", "-c", program)
     assert (result.returncode, result.stdout) == (0, "200\n")
     assert "bare/bin/python used the network but could not be capped" in result.stderr
 
 
-def test_http_client_that_has_moved_ends_the_process(spawn):
+def test_http_client_that_has_moved_ends_the_process(run):
     Path("httpx.py").touch()
     program = "import httpx, http.client; http.client.HTTPConnection('127.0.0.1'); print('uncapped')"
-    result = spawn("run", "--max-cost", "1", "--", PYTHON, "-c", program)
+    result = run("--max-cost", "1", "--", PYTHON, "-c", program)
     assert (result.returncode, result.stdout, "cannot hook httpx" in result.stderr) == (2, "", True)
 
 
-def test_process_that_outlives_the_command_does_not_get_a_new_cap(spawn):
-    saved = spawn("run", "--max-cost", "1", "--", PYTHON, "-c", "import os, json; print(json.dumps(dict(os.environ)))")
+def test_process_that_outlives_the_command_does_not_get_a_new_cap(run):
+    saved = run("--max-cost", "1", "--", PYTHON, "-c", "import os, json; print(json.dumps(dict(os.environ)))")
     late = subprocess.run([PYTHON, "-c", CALLS], env=json.loads(saved.stdout), capture_output=True, text=True)
     assert (late.returncode, late.stdout) == (2, "")
     assert "has ended" in late.stderr

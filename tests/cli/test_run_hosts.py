@@ -42,8 +42,8 @@ def provider():
     ],
     ids=["multiprocessing", "system", "exec", "posix_spawn"],
 )
-def test_child_with_an_emptied_environment_is_capped_however_it_is_started(spawn, provider, start):
-    result = spawn("run", "--max-model-calls", "1", "--ledger", "memory://", "--", PYTHON, "-c", CHILD + start)
+def test_child_with_an_emptied_environment_is_capped_however_it_is_started(run, provider, start):
+    result = run("--max-model-calls", "1", "--ledger", "memory://", "--", PYTHON, "-c", CHILD + start)
     assert (result.returncode, provider.calls) == (3, 1), result.stderr
 
 
@@ -56,10 +56,10 @@ def test_child_with_an_emptied_environment_is_capped_however_it_is_started(spawn
     ],
     ids=["killed by its pool", "given a bare environment"],
 )
-def test_spend_and_halt_of_a_worker_are_shipped(spawn, provider, start):
+def test_spend_and_halt_of_a_worker_are_shipped(run, provider, start):
     with HttpReceiver() as receiver:
         settings = {"SPENDBRAKE_OTLP_ENDPOINT": receiver.url}
-        spawn("run", "--max-model-calls", "1", "--", PYTHON, "-c", CHILD + start, env=settings)
+        run("--max-model-calls", "1", "--", PYTHON, "-c", CHILD + start, env=settings)
     assert {"model", "halt"} <= {attributes(span)["spendbrake.kind"] for span in receiver.spans}
 
 

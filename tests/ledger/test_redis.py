@@ -215,6 +215,8 @@ def test_a_cluster_spreads_services_and_a_client_follows_a_failover(tmp_path):
         replica.ask("CLUSTER", "REPLICATE", primary_id)
         wait_until(lambda: replica.ask("DBSIZE") == nodes[0].ask("DBSIZE"))
         wait_until(lambda: all(b"slave" in node.ask("CLUSTER", "NODES") for node in nodes))
+        # A replica ignores news of a failure from a node that it has not met.
+        wait_until(lambda: all(node.ask("CLUSTER", "MYID") in replica.ask("CLUSTER", "NODES") for node in nodes))
         nodes[0].kill()  # the one that the URL names
 
         for ledger in ledgers:

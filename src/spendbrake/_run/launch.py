@@ -55,6 +55,8 @@ def _die_of_ctrl_c() -> None:
 def _end_after_a_spin(child: subprocess.Popen[bytes], cap: Cap) -> None:
     """A process that spins ends itself, but its parent may then start another, or wait for it for ever."""
     while not cap.first_spin():
+        if child.returncode is not None:
+            return
         time.sleep(0.5)
     time.sleep(2 * GRACE_SECONDS)
     child.terminate()

@@ -5,6 +5,12 @@ import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
+# The `__init__.py` of each, and of the packages in it, imports hundreds of modules only to list their names.
+_ONLY_LIST_NAMES = (
+    *("anthropic.lib", "anthropic.resources", "anthropic.types", "openai.resources", "openai.types"),
+    *("langchain.agents.middleware", "langchain_openai", "langgraph_sdk", "langsmith.types"),
+)
+
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)
 
@@ -14,12 +20,12 @@ class _Everything:
         return True
 
 
-class _LazyTypes(SourceFileLoader):
-    """These packages only list an SDK's thousands of generated types. Python 3.15 can load each on first use."""
+class _LazyLoader(SourceFileLoader):
+    """Has Python 3.15 load those modules on first use."""
 
     @classmethod
     def find_spec(cls, name, path, target=None):
-        if name.startswith(("anthropic.types", "langsmith.types", "openai.types")):
+        if name.startswith(_ONLY_LIST_NAMES):
             spec = PathFinder.find_spec(name, path)
             if spec and spec.origin and spec.submodule_search_locations:
                 spec.loader = cls(name, spec.origin)
@@ -31,4 +37,4 @@ class _LazyTypes(SourceFileLoader):
         super().exec_module(module)
 
 
-sys.meta_path.insert(0, _LazyTypes)
+sys.meta_path.insert(0, _LazyLoader)
