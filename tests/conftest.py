@@ -24,7 +24,7 @@ GROUPS = {"ledger": "ledgers", "pricing": "SDKs", "test_clients.py": "SDKs", "te
 
 def pytest_xdist_auto_num_workers(config):
     """Tests often wait for a server, so there are workers to spare. Those that are named run in this process."""
-    return min(os.cpu_count() + 3, 8) if config.args_source is config.ArgsSource.TESTPATHS else 0
+    return min(os.cpu_count() + 2, 8) if config.args_source is config.ArgsSource.TESTPATHS else 0
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

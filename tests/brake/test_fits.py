@@ -10,7 +10,6 @@ import time
 from contextlib import suppress
 from decimal import Decimal
 
-import anthropic
 import openai
 import pytest
 from langchain.agents.middleware import SummarizationMiddleware, after_model
@@ -289,6 +288,8 @@ def test_a_cut_reply_is_not_bought_again_with_less_room(install, provider):
 
 
 def test_a_call_that_has_no_room_to_think_says_what_it_needed(install, provider):
+    import anthropic
+
     install(Budget(usd=0.1))
     client = anthropic.Anthropic(base_url=provider.origin, api_key="none")
     thinking = {"type": "enabled", "budget_tokens": 10_000}

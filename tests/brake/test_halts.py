@@ -7,7 +7,6 @@ from contextlib import suppress
 from decimal import Decimal
 
 import pytest
-from deepagents import create_deep_agent
 from langchain.agents import create_agent, middleware
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.tools import tool
@@ -234,6 +233,8 @@ def test_a_halt_in_a_tool_that_returns_directly_is_still_a_halt(install, provide
 
 
 def test_a_deep_agent_with_parallel_sub_agents_halts_with_all_spend_on_its_thread(mode, install, provider):
+    from deepagents import create_deep_agent
+
     events = []
     brake = install(Budget(usd=1), on_event=events.append)
     provider.seconds, provider.reply_tokens = 0.02, 1500

@@ -8,7 +8,6 @@ from contextlib import suppress
 from decimal import Decimal
 
 import pytest
-from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
@@ -70,6 +69,8 @@ def test_a_wrap_up_gives_structured_output(mode, install, provider):
 
 
 def test_sub_agents_that_run_away_cannot_spend_what_is_kept_for_the_answer(mode, install, provider):
+    from deepagents import create_deep_agent
+
     brake = install(Budget(usd=0.5))
     provider.fan_out = lambda number: 4 if number == 1 else 1
     provider.prefers = {"task": {"description": "Research.", "subagent_type": "researcher"}, "work": {}}

@@ -1,6 +1,5 @@
 """Mistral, Groq, Cohere and Ollama through their own clients, and the bare SDKs."""
 
-import anthropic
 import pytest
 from langchain_ollama import OllamaLLM
 
@@ -84,6 +83,8 @@ def test_a_bare_openai_stream_is_asked_for_usage_that_its_reader_never_sees(serv
 
 @pytest.mark.parametrize(("region", "usd"), [("global", "0.0045"), ("us-east5", "0.00495")])
 def test_claude_on_vertex_pays_more_at_a_regional_endpoint(server, brake, region, usd):
+    import anthropic
+
     sdk = anthropic.AnthropicVertex(region=region, project_id="p", access_token=KEY, base_url=f"{server.url}/v1")
     asked = {"model": "claude-sonnet-4-6", "max_tokens": 200, "messages": [{"role": "user", "content": PROMPT}]}
     server.answer = claude({"input_tokens": 1000, "output_tokens": 100})

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from decimal import Decimal
 
-import anthropic
 import groq
 import openai
 import pytest
@@ -66,6 +65,8 @@ def test_an_sdk_with_no_retries_does_not_wrap_a_halt_and_keeps_its_own_errors(ca
 
 @pytest.mark.parametrize("name", ["openai_chat stream", "openai_responses astream", "anthropic_messages stream"])
 def test_a_refusal_inside_a_200_is_free(cap, provider, name):
+    import anthropic
+
     provider.refuses_in_stream = lambda number: number <= 3
     brake = cap(0.1)
     for _ in range(4):
@@ -201,6 +202,8 @@ DENSE = "7;" * 40_000  # The provider counts 20,000 tokens, and any estimate is 
 
 
 def ask_anthropic(provider):
+    import anthropic
+
     sdk = anthropic.Anthropic(base_url=provider.origin, api_key="none")
     sdk.messages.create(model=CLAUDE, max_tokens=1000, messages=[{"role": "user", "content": DENSE}])
 

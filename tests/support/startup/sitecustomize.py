@@ -8,7 +8,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 # The `__init__.py` of each, and of the packages in it, imports hundreds of modules only to list their names.
 _ONLY_LIST_NAMES = (
     *("anthropic.lib", "anthropic.resources", "anthropic.types", "openai.resources", "openai.types"),
-    *("langchain.agents.middleware", "langchain_openai", "langgraph_sdk", "langsmith.types"),
+    *("langchain.agents.middleware", "langchain_openai", "langgraph_sdk", "langsmith.types", "genai_prices"),
 )
 
 gc.set_threshold(200_000)
