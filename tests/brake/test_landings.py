@@ -272,7 +272,7 @@ def apologize(request, handler):
     try:
         return handler(request)
     except Exception:
-        return AIMessage("Sorry.")
+        return AIMessage("Sorry.", response_metadata={"canned": True})
 
 
 @pytest.mark.parametrize("is_ours_first", [True, False])
@@ -328,6 +328,12 @@ def test_a_halt_that_other_middleware_swallows_still_ends_the_run_as_a_halt(inst
     assert agent(brake, provider.model(), inner=[apologize]).invoke(TOO_LONG, on())["spend"]["halted"]["unit"] == "usd"
     with pytest.raises(BudgetExceeded):
         agent(brake, provider.model(), inner=[apologize], exit_behavior="error").invoke(TOO_LONG, on())
+
+
+def test_a_halt_is_raised_from_an_agent_that_is_a_fallback(install, provider):
+    chat = agent(install(Budget(usd=0.02)), provider.model(), exit_behavior="error")
+    with pytest.raises(BudgetExceeded):
+        RunnableLambda(lambda _: 1 / 0).with_fallbacks([chat]).invoke(TOO_LONG, on())
 
 
 def test_a_reply_stands_though_a_check_of_it_does_not_fit(install, provider):

@@ -86,16 +86,22 @@ def raise_if_standing(caller: Caller, hold: Hold) -> None:
 
 
 @contextmanager
-def noting_refusals(*, pass_on: bool = True) -> Iterator[list[Exception]]:
-    """For code that may swallow a refusal. One that is dealt with here is not passed on to such code around it."""
+def noting_refusals() -> Iterator[list[Exception]]:
+    """For code that may swallow a refusal."""
     noted: list[Exception] = []
     token = _noted.set(noted)
     try:
         yield noted
     finally:
         _noted.reset(token)
-        if pass_on and (outer := _noted.get()) is not None:
+        if (outer := _noted.get()) is not None:
             outer += noted
+
+
+def forget_too_dear() -> None:
+    """A cheaper model has taken over, so there is no refusal for the code around it to raise."""
+    if noted := _noted.get():
+        noted[:] = [refusal for refusal in noted if not isinstance(refusal, TooDear)]
 
 
 def to_raise(caller: Caller, refusal: Exception) -> Exception:

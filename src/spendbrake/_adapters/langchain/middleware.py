@@ -23,7 +23,7 @@ from spendbrake._adapters.langchain.runs import end_with_graph
 from spendbrake._adapters.langchain.tools import halts_are_handled, refusal_answer
 from spendbrake._adapters.langchain.wrap_up import last_answer
 from spendbrake._calls.caller import Caller, current, current_caller
-from spendbrake._calls.halts import noting_refusals
+from spendbrake._calls.halts import forget_too_dear, noting_refusals
 from spendbrake._calls.meter import Meter
 from spendbrake._calls.room import is_warned
 from spendbrake._errors import BudgetExceeded, TooDear, ToolDenied, checked_choice, unretried
@@ -105,11 +105,12 @@ class SpendMiddleware(AgentMiddleware[Any, Any]):
             owed, graph.owed_halt = graph.owed_halt, None
             if owed:
                 raise owed
-            with noting_refusals(pass_on=False) as noted:
+            with noting_refusals() as noted:
                 response = await io.call_with(current, caller, partial(proceed, request))
             if noted and _was_swallowed(noted[-1], response):
                 raise noted[-1]
         except TooDear:
+            forget_too_dear()
             graph.uses_cheaper_model = True
             return await self._model_call(io, request, proceed)
         except BudgetExceeded as halt:
@@ -264,7 +265,8 @@ def _messages_in(response: Any) -> list[Any]:
 def _was_swallowed(refusal: Exception, response: Any) -> bool:
     """Whether middleware inside ours has hidden a halt behind a reply that no model wrote. A scope's is its own."""
     is_ours = isinstance(refusal, TooDear) or (isinstance(refusal, BudgetExceeded) and refusal.budget != SCOPE)
-    return is_ours and not any(getattr(message, "response_metadata", None) for message in _messages_in(response))
+    replies = (message for message in _messages_in(response) if isinstance(message, AIMessage))
+    return is_ours and not any(reply.usage_metadata or "model_name" in reply.response_metadata for reply in replies)
 
 
 def _blocking(step: Callable[..., Any], state: Any, **kwargs: Any) -> Any:
