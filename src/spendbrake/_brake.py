@@ -11,6 +11,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, get_args
 
 from spendbrake._adapters import hooks, http, langchain, threads, workers
+from spendbrake._adapters.functions import note_functions
 from spendbrake._adapters.http import unseen
 from spendbrake._adapters.recipes import Recipe
 from spendbrake._calls import room
@@ -151,6 +152,7 @@ class Brake(Controls):
             listener=on_event,
         )
         with _attaching:
+            note_functions(self._meter)
             _attach_adapters()
         if self._meter.can_halt:
             hooks.insist()

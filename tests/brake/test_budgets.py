@@ -252,6 +252,13 @@ def test_a_model_may_be_named_with_its_provider_as_langchain_does(install, provi
         assert halt.value.reason == reason
 
 
+def test_the_first_brakes_price_stands_whichever_provider_it_names(install, provider):
+    first = install(ledger="sqlite:///ledger.db", prices={"openai:gpt-4o": Price(0, 1)})
+    with Brake(ledger="sqlite:///ledger.db", prices={"azure_openai:gpt-4o": Price(0, 2)}) as second, second.scope():
+        provider.model().invoke("Go.")
+    assert first.spend().usd == Decimal(provider.reply_tokens) / 10**6
+
+
 def test_two_providers_prices_for_one_name_are_refused(install):
     with pytest.raises(ValueError, match="two prices for 'gpt-4o'"):
         install(prices={"openai:gpt-4o": Price(1, 2), "azure_openai:gpt-4o": Price(2, 4)})

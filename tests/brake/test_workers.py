@@ -66,7 +66,7 @@ def spend(**labels):
 def test_workers_share_the_cap_of_a_brake_that_was_installed_after_import(method, run, provider):
     main = """
 Plan, Name = enum.Enum("Plan", {"FREE": "free"}), type("Name", (str,), {})  # No worker can import these.
-budget = Budget(model_calls={Plan.FREE: 3}, tier="plan", per="tenant", name=Name("plans"))
+budget = type("Quota", (Budget,), {})(model_calls={Plan.FREE: 3}, tier="plan", per="tenant", name=Name("plans"))
 with install(budget, tool_prices={enum.StrEnum("Tool", "search").search: lambda _: 1}, **SHARED).scope(tenant="acme"):
     in_pool()
 """
@@ -137,6 +137,44 @@ print(sum(span.name == "chat gpt-4o" for span in exporter.get_finished_spans()),
 def test_a_policy_that_the_worker_cannot_import_denies_and_is_named(run, provider):
     result = run("install(policy=lambda action: Decision.allow(), **SHARED), in_executor()")
     assert (provider.calls, "cannot import __main__:<lambda>" in result.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("main", "calls"),
+    [("os.mkdir('out'), os.chdir('out')", 5), ("set_up(Decision.deny())", 0), ("install(policy=guard.check)", 5)],
+    ids=["its settings differ", "the parent's is another of that name", "a method"],
+)
+def test_a_worker_finds_the_very_policy_that_its_parent_has(main, calls, run, provider):
+    on_import = """
+import os
+def set_up(verdict): install(policy=lambda action: verdict, **SHARED)
+class Guard:
+    def check(self, action): return Decision.allow()
+guard = Guard()
+set_up(Decision.allow())
+"""
+    run(f"{main}, in_process()", on_import)
+    assert provider.calls == calls
+
+
+@pytest.mark.promise(number=1)
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_pool_follows_the_brakes_that_are_installed_and_closed_while_it_lives(method, run, provider):
+    main = """
+with context.Pool(1) as pool:
+    for service, calls in ("first", 1), ("second", 3):
+        with install(Budget(model_calls=calls), ledger="sqlite:///ledger.db", service=service):
+            pool.apply(work, [url])
+    pool.apply(work, [url])
+"""
+    run(main, method=method)
+    assert provider.calls == 1 + 3 + 5
+
+
+@pytest.mark.promise(number=2)
+def test_a_worker_does_not_wait_for_the_reservation_that_waits_for_it(run, provider):
+    run("with (brake := install(Budget(usd=1), **SHARED)).scope('t'), brake.reserve(usd=0.9): in_process()")
+    assert provider.calls == 5
 
 
 def test_a_workers_own_brake_takes_the_place_of_its_parents_without_a_warning(run, provider):

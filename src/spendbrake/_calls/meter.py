@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from decimal import Decimal
@@ -16,7 +17,7 @@ from spendbrake._event import Event
 from spendbrake._ledger import Ledger
 from spendbrake._ledger.spool import Spool
 from spendbrake._money import checked_amount
-from spendbrake._pricing import PriceBook
+from spendbrake._pricing import PriceBook, checked_prices
 from spendbrake._rules.coverage import Coverage, RuleSet
 from spendbrake._rules.labels import BUILT_IN_LABELS
 from spendbrake._rules.records import Action
@@ -32,10 +33,10 @@ class Prices:
     def __init__(self, *settings: Settings) -> None:
         """Where several name the same thing, the first one's price stands."""
 
-        def merged(name: str) -> dict[str, Any]:
-            return {key: price for each in reversed(settings) for key, price in getattr(each, name).items()}
+        def merged(name: str, read: Callable[[Any], Mapping[str, Any]] = dict) -> dict[str, Any]:
+            return {key: price for each in reversed(settings) for key, price in read(getattr(each, name)).items()}
 
-        self.book = PriceBook(merged("prices"), merged("request_prices"))
+        self.book = PriceBook(merged("prices", checked_prices), merged("request_prices"))
         self.tools: dict[str, ToolPrice] = {
             name: price if callable(price) else checked_amount(f"tool_prices[{name!r}]", price)
             for name, price in merged("tool_prices").items()
@@ -54,6 +55,7 @@ class Meter:
         policy: Policy | None = None,
         listener: Listener | None = None,
     ) -> None:
+        self.id = os.urandom(8)  # A forked worker knows it by this.
         self.settings = settings
         self._follow(rule_set)
         self.labeller = labeller

@@ -28,6 +28,7 @@ class Run:
         self.trace_id, self.parent_span_id = current_trace() or (random_id(32), "")
         self.is_one_call = True  # until a chain or a scope begins it
         self.is_open = False
+        self.is_in_a_block = False  # In a worker: its parent has a hold that may be waiting for this work to end.
         self.thread = ""  # for the calls in it that name none; "" is the process's
         self.loop: AbstractEventLoop | None = None  # once it has made an async call
         # By store, budget, account and, for a loop, subrun. Each is told once, and refuses the rest of the run.

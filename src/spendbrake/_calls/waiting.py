@@ -115,7 +115,7 @@ class Waiter:
         others = [hold for hold in live_holds() if not accounts.isdisjoint(hold.coverage.watched)]
         others = [hold for hold in others if hold is not mine and hold.meter.store == self._store]
         self._loops = list({hold.owner.loop for hold in others} - {None})
-        is_nested = any(hold.taken for hold in self._around)
+        is_nested = mine.run.is_in_a_block or any(hold.taken for hold in self._around)
         # Another block may be waiting for a call inside it, just as ours is. It will spend its hold anyway.
         seconds = {hold: math.inf if is_nested and hold.encloses else self._stuck_seconds(hold, now) for hold in others}
         moving = [hold for hold in others if seconds[hold] < _STALLED_SECONDS]

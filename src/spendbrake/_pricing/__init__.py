@@ -1,6 +1,6 @@
 """What a call may cost and what it did cost, whichever API it went to."""
 
-from spendbrake._pricing.book import PriceBook
+from spendbrake._pricing.book import PriceBook, checked_prices
 from spendbrake._pricing.longest_replies import longest_reply
 from spendbrake._pricing.price import Price
 from spendbrake._pricing.records import STANDARD, Cost, Listing, Quote, Request, Terms, Usage
@@ -15,5 +15,6 @@ __all__ = [
     "Request",
     "Terms",
     "Usage",
+    "checked_prices",
     "longest_reply",
 ]

@@ -63,7 +63,7 @@ class PriceBook:
     ) -> None:
         self._request_prices = RequestPrices(request_prices)
         self.charges_for = self._request_prices.charges_for
-        self._prices = _checked(prices)
+        self._prices = checked_prices(prices)
         self._configured = {
             name.lower(): Tariff("", {0: Rates(_listed(price))}) for name, price in self._prices.items()
         }
@@ -248,7 +248,8 @@ def _listed(price: Price) -> dict[str, Decimal]:
     return {name: rate for name, rate in asdict(price).items() if rate is not None}
 
 
-def _checked(prices: object) -> dict[str, Price]:
+def checked_prices(prices: object) -> dict[str, Price]:
+    """Each name that has LangChain's provider before it is also listed without."""
     fix = 'Pass prices={"my-model": Price(input=1, output=2)}, in dollars per million tokens.'
     if not isinstance(prices, Mapping):
         raise TypeError(f"prices={prices!r} is not a mapping. {fix}")
