@@ -16,8 +16,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin for a tenth of a second in each that imports NumPy.
 gc.set_threshold(100_000)  # Collections during the import of LangChain and the SDKs find nothing to free.
 
-# The parts that take longest or wait most start first, so that the run does not end on one core.
-FIRST = ("ledger", "cli", "stack", "console", "manual", "brake", "simulation", "telemetry", "wire", "estimate")
+# The two longest parts keep the cores busy while those that mostly wait go by. The shortest come last.
+FIRST = ("ledger", "pricing", "stack", "cli", "console", "simulation", "brake", "manual", "telemetry", "wire")
 # One worker runs each file, and each of these groups, so that servers start and SDKs load only once.
 GROUPS = {"ledger": "ledgers", "pricing": "SDKs", "test_clients.py": "SDKs", "test_real_clients.py": "SDKs"}
 
@@ -73,6 +73,12 @@ def provider():
 
     with Provider() as provider:
         yield provider
+
+
+@pytest.fixture
+def no_catalogue(monkeypatch):
+    """The provider's rates as a setting, for many short programs that would each load the price catalogue."""
+    monkeypatch.setenv("SPENDBRAKE_PRICES", '{"gpt-4o": {"input": 2.5, "output": 10}}')
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ if __name__ == "__main__":
 
 
 @pytest.fixture
-def run(provider, tmp_path):
+def run(provider, tmp_path, no_catalogue):
     def run(main, on_import="", method="forkserver"):
         (tmp_path / "main.py").write_text(PROGRAM.format(main=indent(main, "    "), on_import=on_import))
         command = [sys.executable, "main.py", method, f"{provider.url}/chat/completions"]

@@ -308,7 +308,7 @@ finally:
     ("limit", "caught", "said"),
     [("flag", "Exception", "saved\n"), ("settings", "Exception", "saved\n"), ("flag", "BaseException", "")],
 )
-def test_program_that_swallows_its_halt_and_spins_is_ended(run, provider, limit, caught, said):
+def test_program_that_swallows_its_halt_and_spins_is_ended(run, provider, no_catalogue, limit, caught, said):
     flags, variables = (
         (["--max-model-calls", "1"], {}) if limit == "flag" else ([], {"SPENDBRAKE_BUDGET_MODEL_CALLS": "1"})
     )
@@ -337,7 +337,7 @@ def test_program_that_spins_is_ended_though_its_refused_runs_use_up_more_seconds
     assert (result.returncode, "It was ended" in result.stderr) == (3, True)
 
 
-def test_program_that_is_refused_for_the_rest_of_its_batch_finishes(run, provider):
+def test_program_that_is_refused_for_the_rest_of_its_batch_finishes(run, provider, no_catalogue):
     words = [PYTHON, "-c", SPINNER.format(tries="range(40)", caught="Exception"), provider.url]
     result = run("--max-model-calls", "1", "--spin-seconds", "100", "--", *words)
     assert (result.returncode, "It was ended" in result.stderr, "Traceback" in result.stderr) == (3, False, False)
@@ -363,7 +363,7 @@ def test_budget_in_the_settings_halts_the_command_too(run):
 
 @pytest.mark.promise(number=5)
 @pytest.mark.parametrize("own", ["Brake(ledger='memory://').scope()", "install(ledger='memory://')"])
-def test_settings_still_cover_the_calls_that_the_programs_own_brake_does_not(run, provider, own):
+def test_settings_still_cover_the_calls_that_the_programs_own_brake_does_not(run, provider, no_catalogue, own):
     program = f"""
 import httpx, spendbrake
 messages = [{{"role": "user", "content": "Hi"}}]

@@ -25,7 +25,7 @@ CHILD = "import os, sys, spender; words = [sys.executable, '-c', 'import spender
 
 
 @pytest.fixture
-def provider():
+def provider(no_catalogue):
     with Provider() as provider:
         Path("spender.py").write_text(SPENDER.format(url=provider.url))
         yield provider
