@@ -1,13 +1,14 @@
-"""The manual's pages, and a program that runs one: python -m tests.manual.pages PAGE PORT
+"""The manual's pages, and how to run one.
 
 A page's `python` blocks run in order, as one module. A `text output` block is what the block before it must print.
 """
 
 import io
+import os
 import re
 import sys
+import traceback
 from contextlib import redirect_stdout
-from pathlib import Path
 
 from markdown_it import MarkdownIt
 
@@ -74,5 +75,13 @@ def run(page, port):
     assert not refused, f"{page} tried to reach {refused}"
 
 
-if __name__ == "__main__":
-    run(Path(sys.argv[1]), int(sys.argv[2]))
+def failure_of(page, port, folder, environment):
+    """Call it in a process of its own. Returns the traceback, or "" if the page is right."""
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    try:
+        run(page, port)
+    except BaseException:
+        return traceback.format_exc()
+    return ""

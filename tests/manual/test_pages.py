@@ -2,19 +2,19 @@
 
 import dataclasses
 import inspect
+import multiprocessing
 import os
 import re
 import socket
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
 import spendbrake
 import spendbrake.testing
-from tests.manual.pages import fences, tokens
-from tests.support.programs import ROOT, STARTUP
+from tests.manual.pages import failure_of, fences, tokens
+from tests.support.programs import ROOT
 from tests.support.provider import Provider
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples/README.md"])
@@ -28,11 +28,11 @@ def run_page(page, folder):
     """In a process of its own, with the page's settings, where OpenAI's API is a server on loopback."""
     for fence in fences(page, "toml"):
         (folder / "spendbrake.toml").write_text(fence.content)
-    with Provider(turns=2) as provider:
-        path = os.pathsep.join([str(ROOT), STARTUP])
-        environment = {"PYTHONPATH": path, "OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": "none"}
-        command = [sys.executable, "-m", "tests.manual.pages", page, str(provider.port)]
-        return subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["langchain.agents", "langchain_openai.chat_models"])  # most of a page's time
+    with Provider(turns=2) as provider, ProcessPoolExecutor(1, context) as process:
+        environment = os.environ | {"OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": "none"}
+        return process.submit(failure_of, page, provider.port, folder, environment).result()
 
 
 def broken_links(page):
@@ -52,8 +52,8 @@ def _resolves(page, link):
 
 @each([page for page in PAGES if fences(page, "python")])
 def test_code_runs_and_prints_what_the_page_says(page, tmp_path):
-    done = run_page(page, tmp_path)
-    assert done.returncode == 0, done.stderr
+    failure = run_page(page, tmp_path)
+    assert not failure, failure
 
 
 @each(PAGES)
@@ -74,7 +74,7 @@ def test_reference_names_all_that_is_public():
 def test_a_page_with_a_wrong_output_fails(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("```python\nprint(1)\n```\n\n```text output\n2\n```\n")
-    assert "page.md:5 should read:\n1" in run_page(page, tmp_path).stderr
+    assert "page.md:5 should read:\n1" in run_page(page, tmp_path)
 
 
 def test_a_page_that_opens_a_connection_fails_even_if_it_catches_the_error(tmp_path):
@@ -82,7 +82,7 @@ def test_a_page_that_opens_a_connection_fails_even_if_it_catches_the_error(tmp_p
     with socket.create_server(("127.0.0.1", 0)) as server:
         code = f"import socket\ntry:\n    socket.create_connection({server.getsockname()})\nexcept OSError:\n    pass"
         page.write_text(f"```python\n{code}\n```\n")
-        assert "tried to reach" in run_page(page, tmp_path).stderr
+        assert "tried to reach" in run_page(page, tmp_path)
 
 
 def test_a_link_to_a_missing_file_or_heading_is_found(tmp_path):
