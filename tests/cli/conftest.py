@@ -17,7 +17,6 @@ def cli():
 @pytest.fixture
 def run(capfd):
     """`spendbrake run` in this process. Its command is a real child, whose output comes before the summary."""
-    handlers = {number: signal.getsignal(number) for number in signal.Signals}
 
     def run(*words, env=None):
         capfd.readouterr()
@@ -26,7 +25,14 @@ def run(capfd):
         out, err = capfd.readouterr()
         return subprocess.CompletedProcess(words, ours.status, out + ours.out, err + ours.err)
 
-    yield run
+    return run
+
+
+@pytest.fixture(autouse=True)
+def own_signal_handlers():
+    """`run` leaves its own behind. A pool that a later test forks would inherit them, and could not be ended."""
+    handlers = {number: signal.getsignal(number) for number in signal.Signals}
+    yield
     for number, handler in handlers.items():
         if signal.getsignal(number) != handler:
             signal.signal(number, handler)
