@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
-from uuid import uuid4
 
 from msgspec import Raw
 
@@ -127,7 +127,7 @@ def _images_to_edit(body: Body) -> list[Raw]:
     """Each is of unknown size. At high fidelity one takes up to 6,240 tokens more, so it counts as two."""
     number = sum(len(body.items(name)) for name in _IMAGE_FIELDS) * (2 if body.get("input_fidelity") == "high" else 1)
     # With a name of its own, or the provider's count of an earlier image would be taken for its size.
-    return [Raw(encode({"type": "image", "id": uuid4().hex})) for _ in range(number)]
+    return [Raw(encode({"type": "image", "id": os.urandom(16).hex()})) for _ in range(number)]
 
 
 def in_openai_style(operation: str, *needs: str, provider: str = "") -> Describer:

@@ -117,7 +117,7 @@ class Coverage:
                 # Calls that lack a label share the account of the empty value, so nothing is unlimited for want of one.
                 own = {name: labels.get(name, "") for name in rule.per}
                 lifetimes.append(lifetime_account(own, idle_seconds))
-                if all(any(has_label(labels, name, each) for each in wanted) for name, wanted in rule.where.items()):
+                if all(has_label(labels, name, wanted) for name, wanted in rule.where.items()):
                     account, resets_at = rule_account(rule, lifetimes[-1], now)
                     tier = labels.get(rule.tier or "", "")
                     self._rules.append((rule, own, tier, watched.setdefault(account, len(watched)), resets_at))

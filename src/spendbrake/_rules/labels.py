@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 
 from spendbrake._model_names import without_provider
@@ -19,9 +19,9 @@ def label_name(name: str) -> str:
     return "thread" if name == "thread_id" else name
 
 
-def has_label(labels: Mapping[str, str], name: str, wanted: str) -> bool:
+def has_label(labels: Mapping[str, str], name: str, wanted: Collection[str]) -> bool:
     value = labels.get(name)
-    return value == wanted or (name == "model" and value == without_provider(wanted))
+    return value in wanted or (name == "model" and value in [*map(without_provider, wanted)])
 
 
 def label_value(value: object) -> str:

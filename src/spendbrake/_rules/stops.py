@@ -27,7 +27,7 @@ def stop_on(labels: Mapping[str, str], thread_note: str, shared_note: str) -> St
         if each.budget == STOPPED:
             return Stop({"thread": labels.get("thread", "")}, each.reason)
     for each in read_shared(shared_note):
-        if each.budget == STOPPED and all(has_label(labels, *label) for label in each.labels.items()):
+        if each.budget == STOPPED and all(has_label(labels, name, [value]) for name, value in each.labels.items()):
             return Stop(each.labels, each.reason)
     return None
 
