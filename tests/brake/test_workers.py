@@ -39,6 +39,7 @@ def in_process():
     process = context.Process(target=work, args=(url,))
     process.start()
     process.join()
+    assert process.exitcode == 0
 
 if __name__ == "__main__":
     context, url = multiprocessing.get_context(sys.argv[1]), sys.argv[2]

@@ -308,6 +308,7 @@ finally:
     ("limit", "caught", "said"),
     [("flag", "Exception", "saved\n"), ("settings", "Exception", "saved\n"), ("flag", "BaseException", "")],
 )
+@pytest.mark.timeout(120)
 def test_program_that_swallows_its_halt_and_spins_is_ended(run, provider, no_catalogue, limit, caught, said):
     flags, variables = (
         (["--max-model-calls", "1"], {}) if limit == "flag" else ([], {"SPENDBRAKE_BUDGET_MODEL_CALLS": "1"})
